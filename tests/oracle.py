@@ -1,0 +1,262 @@
+"""The rules in plain Python, one record at a time. It shares no code with the package."""
+
+import copy
+
+
+class Refused(Exception):
+    pass
+
+
+class Episode:
+    def __init__(self):
+        self.records = {}  # by step
+        self.last = -1
+        self.offset = 0
+        self.finished = self.started = False
+        self.previous = self.following = None
+
+
+class Record:
+    def __init__(self, data, episode, step, rollout):
+        self.data, self.episode, self.step, self.rollout = data, episode, step, rollout
+        self.slot = None
+
+    def at(self, offset):
+        return self.episode.records.get(self.step + offset)
+
+    def run(self, direction):
+        """The stored steps that follow (or precede) without a hole, nearest first."""
+        found = []
+        while record := self.at(direction * (len(found) + 1)):
+            found.append(record)
+        return found
+
+    def has_past(self, steps):
+        return all(self.at(-back) for back in range(1, min(steps, self.step) + 1))
+
+    def finishes(self):
+        return self.episode.finished and self.step + len(self.run(1)) == self.episode.last
+
+
+class Oracle:
+    """Records are dicts with "done", and with "id", "step" and "is_init" if the data has them."""
+
+    def __init__(self, capacity, width=None):
+        self.capacity, self.width = capacity, width
+        self.empty()
+
+    def empty(self):
+        self.slots, self.names, self.lanes = {}, {}, {}
+        self.head = self.rollouts = 0
+
+    def extend(self, rows, source=None):
+        count = sum(map(len, rows))
+        if count > self.capacity:
+            raise Refused("too large")
+        if self.width:
+            slots = [t * self.width + e for e in range(self.width) for t in range(len(rows[0]))]
+        else:
+            slots = range(count)
+        lanes = [lane for lane, row in enumerate(rows) for _ in row]
+        slots = [(self.head + slot) % self.capacity for slot in slots]
+        self._write(slots, [data for row in rows for data in row], lanes, source)
+        self.head = (self.head + count) % self.capacity
+
+    def assign(self, slot, data):
+        old = self.slots[slot]
+        same = "id" in data and data["id"] == old.data["id"]
+        if "step" in data:
+            same = same and data["step"] == old.data["step"]
+            same = same and (old.step == 0 or not data.get("is_init"))
+        elif "is_init" in data:
+            same = same and data["is_init"] == (old.step == 0)
+        if not same:
+            return self._write([slot], [data], [-1], None)
+        old.data = data
+        if old.step == old.episode.last:
+            old.episode.finished = data["done"]
+
+    def _write(self, *arguments):
+        copy.deepcopy(self)._apply(*arguments)  # If this is refused, nothing has changed.
+        self._apply(*arguments)
+
+    def _apply(self, slots, records, lanes, source):
+        self.rollouts += 1
+        for slot in slots:
+            if old := self.slots.pop(slot, None):
+                del old.episode.records[old.step]
+        for slot, data, lane in zip(slots, records, lanes, strict=True):
+            episode, step = self._label(data, source, lane)
+            if step < 0 or step in episode.records:
+                raise Refused("negative or duplicate")
+            record = self.slots[slot] = episode.records[step] = Record(
+                data, episode, step, self.rollouts
+            )
+            record.slot = slot
+            episode.started |= step == 0
+            if step >= episode.last:
+                episode.last, episode.finished = step, data["done"]
+        self.names = {k: e for k, e in self.names.items() if e.records or not e.finished}
+
+    def _label(self, data, source, lane):
+        name = source, data.get("id", lane)
+        episode = self.names.get(name)
+        if "step" in data:
+            zero = data["step"] == 0 or data.get("is_init", False)
+            fresh = zero and (episode is None or episode.started or "id" not in data)
+            if data["step"] < 0 or (zero and not fresh and data["step"] != 0):
+                raise Refused("negative, or is_init came late")
+        elif "is_init" in data:
+            fresh = data["is_init"]
+        else:
+            fresh = episode is None or episode.finished
+        if fresh or episode is None:
+            episode = self.names[name] = Episode()
+            episode.previous = self.lanes.get((source, lane))
+            if episode.previous:
+                episode.previous.following = episode
+            self.lanes[source, lane] = episode
+            episode.offset = data.get("step", 0) if fresh else 0
+        if "step" in data:
+            return episode, data["step"] - episode.offset
+        return episode, 0 if fresh else max(episode.last + 1, 1)
+
+    def records(self):
+        return [self.slots[slot] for slot in sorted(self.slots)]
+
+
+def neighbour(record, direction, across):
+    """The next record along, or why there is none: "edge" or "missing"."""
+    if found := record.at(direction):
+        return found
+    if record.step != (record.episode.last if direction > 0 else 0):
+        return "missing"
+    other = record.episode.following if direction > 0 else record.episode.previous
+    if not across or other is None or not other.records:
+        return "edge"
+    return other.records.get(0 if direction > 0 else other.last, "missing")
+
+
+class Sequence:
+    def __init__(
+        self,
+        learn_length,
+        burn_in=0,
+        bootstrap=0,
+        stride=1,
+        dilation=1,
+        episode_boundary="pad",
+        rollout_boundary="cross",
+        short_sequence="pad",
+        layout="flat",
+        frames=0,
+    ):
+        vars(self).update(locals())
+
+    def side(self, record, direction):
+        """The rest of the stretch, nearest first, and what ends it."""
+        found = []
+        while True:
+            other = neighbour(record, direction, self.episode_boundary == "include_reset")
+            if isinstance(other, str):
+                return found, other
+            if self.rollout_boundary != "cross" and other.rollout != record.rollout:
+                return found, "cut"
+            found.append(record := other)
+
+    def window(self, anchor):
+        """(record, valid) for each position."""
+        d = self.dilation
+        past = self.side(anchor, -1)[0][d - 1 :: d][: self.burn_in]
+        future = self.side(anchor, 1)[0][d - 1 :: d][: self.learn_length + self.bootstrap - 1]
+        valid = [*reversed(past), anchor, *future]
+        left = [(valid[0], False)] * (self.burn_in - len(past))
+        right = [(valid[-1], False)] * (self.learn_length + self.bootstrap - 1 - len(future))
+        return left + [(record, True) for record in valid] + right
+
+    def can_start(self, anchor):
+        past, end = self.side(anchor, -1)
+        if anchor.step % self.stride or (
+            end == "missing" and len(past) < self.burn_in * self.dilation
+        ):
+            return False
+        return all(record.has_past(self.frames) for record, _ in self.window(anchor))
+
+    def eligible(self, anchor):
+        if not self.can_start(anchor):
+            return False
+        span = (self.learn_length - 1) * self.dilation + 1
+        past, (future, end) = self.side(anchor, -1)[0], self.side(anchor, 1)
+        policy = self.rollout_boundary if end == "cut" else self.episode_boundary
+        if len(past) + 1 + len(future) < span:
+            if self.short_sequence == "drop":
+                return False
+            return policy != "stop" or not any(map(self.can_start, past))
+        if policy != "stop" or 1 + len(future) >= span:
+            return True
+        previous_ends_at = anchor.step - self.stride + span - 1
+        finished = end != "cut" and anchor.finishes()
+        return (
+            finished and self.stride <= self.learn_length and previous_ends_at < anchor.episode.last
+        )
+
+
+class Step:
+    """Transition, NStep and Goal, and with `history` the geometric sampler's anchors."""
+
+    def __init__(self, history=0, frames=0):
+        self.need = history + frames
+
+    def eligible(self, anchor):
+        return anchor.has_past(self.need)
+
+    def window(self, anchor):
+        return [(anchor, True)]
+
+
+class Trajectory:
+    def __init__(self, partial=False, layout="flat", frames=0):
+        self.partial, self.frames = partial, frames
+
+    def eligible(self, anchor):
+        if not self.partial:
+            return anchor.step == 0 and anchor.finishes()
+        return anchor.has_past(self.frames) and not any(
+            r.has_past(self.frames) for r in anchor.run(-1)
+        )
+
+    def window(self, anchor):
+        return [(record, True) for record in [anchor, *anchor.run(1)]]
+
+
+class Slice:
+    def __init__(self, length, strict=True, frames=0):
+        self.length, self.strict, self.frames = length, strict, frames
+
+    def eligible(self, anchor):
+        if anchor.has_past(self.frames) and len(anchor.run(1)) >= self.length - 1:
+            return True
+        return not self.strict and Trajectory(True, frames=self.frames).eligible(anchor)
+
+    def window(self, anchor):
+        return [(record, True) for record in [anchor, *anchor.run(1)][: self.length]]
+
+
+def geometric_window(anchor, history, max_future, k):
+    window = []
+    for offset in range(-history, max_future + 1):
+        nearest = min(max(offset, -anchor.step), k)
+        window.append((anchor.at(nearest), nearest == offset))
+    return window
+
+
+def n_step(anchor, n, gamma):
+    """The last record reached, the number of steps, and the discounted reward."""
+    steps = [anchor, *anchor.run(1)][:n]
+    return steps[-1], len(steps), sum(gamma**i * r.data["reward"] for i, r in enumerate(steps))
+
+
+def stack(record, n):
+    """The frames of the root's stack and of the next one, with "same" padding."""
+    frames = [record.at(max(-back, -record.step)).data["frame"] for back in reversed(range(n))]
+    return frames, [*frames[1:], record.data["next_frame"]]

@@ -1,0 +1,260 @@
+"""A buffer, a twin that is forever saved and reloaded, and the oracle, driven together."""
+
+import pickle
+import random
+import tempfile
+
+import pytest
+import torch
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from torchrl.data import LazyTensorStorage
+
+import trajsampling as ts
+
+from . import oracle, world
+
+KEYS = [("id", "step")] * 3 + [("id", "step", "is_init"), ("id",), ("id", "is_init"), ("step",), ()]
+UNITS = ["transition", "n_step", "goal", "trajectory", "sequence", "sequence", "sequence"]
+PAIRS = [(sampler, unit) for sampler in ("random", "epochs", "prioritized") for unit in UNITS]
+PAIRS += [("geometric", None)] * 3 + [("slices", None), ("slice_epochs", None)]
+
+
+def sequence_options(rng):
+    boundary = rng.choice(["pad", "stop", "include_reset"])
+    return {
+        "learn_length": rng.randint(1, 4),
+        "burn_in": rng.randint(0, 3),
+        "bootstrap": rng.randint(0, 2),
+        "stride": rng.choice([1, 1, 2, 3]),
+        "dilation": rng.choice([1, 1, 2]),
+        "episode_boundary": boundary,
+        "rollout_boundary": rng.choice(["cross", "cross", "pad", "stop"]),
+        "short_sequence": "pad" if boundary == "include_reset" else rng.choice(["pad", "drop"]),
+        "layout": rng.choice(["flat", "batch_time"]),
+    }
+
+
+class Machine(RuleBasedStateMachine):
+    @initialize(seed=st.integers(0, 2**32))
+    def build(self, seed):
+        rng = self.rng = random.Random(seed)
+        self.keys, envs = rng.choice(KEYS), rng.randint(1, 3)
+        self.sampler, self.unit = rng.choice(PAIRS)
+        self.frames, self.store_next = rng.choice([0, 0, 1, 2]), rng.random() < 0.5
+        self.model = oracle.Oracle(envs * rng.randint(6, 14), envs if rng.random() < 0.3 else None)
+        first = world.World(rng, envs, self.keys, longest=rng.choice([2, 9, 9, 40]))
+        self.worlds = {None: first, "b": world.World(rng, envs, self.keys, serial=first.serial)}
+        self.options, self.partial, self.strict = (
+            sequence_options(rng),
+            rng.random() < 0.5,
+            rng.random() < 0.5,
+        )
+        self.per = rng.choice(["anchor", "sequence", "transition"])
+        self.rb, self.twin = self.make(), self.make()
+        self.late, self.priority, self.highest = [], {}, 1.0
+        frames = self.frames
+        self.rule = {
+            "sequence": oracle.Sequence(**self.options, frames=frames),
+            "trajectory": oracle.Trajectory(self.partial, frames=frames),
+            None: oracle.Step(2, frames)
+            if self.sampler == "geometric"
+            else oracle.Slice(3, self.strict, frames),
+        }.get(self.unit, oracle.Step(frames=frames))
+
+    def make(self):
+        samplers = {
+            "random": ts.RandomSampler(),
+            "epochs": ts.SamplerWithoutReplacement(),
+            "prioritized": ts.PrioritizedSampler(alpha=1.0, beta=1.0, per=self.per, eta=0.5),
+            "geometric": ts.GeometricTrajectoryWindowSampler(2, 4, 0.8),
+            "slices": ts.SliceSampler(slice_len=3, strict_length=self.strict),
+            "slice_epochs": ts.SliceSampler(
+                slice_len=3, strict_length=self.strict, replacement=False
+            ),
+        }
+        units = {
+            "transition": ts.Transition(),
+            "n_step": ts.NStep(3, 0.5),
+            "goal": ts.Goal(0.7, keys=["pixels"], p_current=0.2, p_random=0.2),
+            "trajectory": ts.Trajectory(partial=self.partial, layout=self.options["layout"]),
+            "sequence": ts.Sequence(**self.options),
+        }
+        frames = ts.FrameStack(self.frames + 1, dim=-1, store_next=self.store_next)
+        return ts.ReplayBuffer(
+            storage=LazyTensorStorage(self.model.capacity, ndim=2 if self.model.width else 1),
+            sampler=samplers[self.sampler],
+            sample_unit=units.get(self.unit),
+            frames=frames if self.frames else None,
+            traj_key=("collector", "traj_ids") if "id" in self.keys else None,
+            generator=torch.Generator().manual_seed(0),
+            batch_size=6,
+        )
+
+    def attempt(self, on_model, on_buffer):
+        before = {slot: id(record.data) for slot, record in self.model.slots.items()}
+        try:
+            on_model()
+        except oracle.Refused:
+            for rb in (self.rb, self.twin):
+                with pytest.raises(ValueError):
+                    on_buffer(rb)
+            return
+        on_buffer(self.rb), on_buffer(self.twin)
+        for slot, record in self.model.slots.items():
+            if before.get(slot) != id(record.data):
+                self.priority[slot] = self.highest
+
+    def write(self, rows, source=None):
+        rows = [[dict(record) for record in row] for row in rows]
+        data = world.as_tensordict(rows)
+        self.attempt(
+            lambda: self.model.extend(rows, source), lambda rb: rb.extend(data, source=source)
+        )
+
+    @rule(steps=st.integers(1, 6), source=st.sampled_from([None, None, "b"]))
+    def collect(self, steps, source):
+        self.write(self.worlds[source].rollout(steps), source)
+
+    @rule(times=st.integers(2, 6))
+    def collect_several(self, times):
+        for _ in range(times):
+            self.collect(self.rng.randint(1, 4), None)
+            self.anchors_agree()
+
+    @precondition(lambda self: "step" in self.keys)
+    @rule(steps=st.integers(1, 3))
+    def hold_back(self, steps):
+        self.late.append(self.worlds[None].rollout(steps))
+
+    @precondition(lambda self: self.late)
+    @rule(again=st.booleans())
+    def deliver_late(self, again):
+        rows = self.late[0] if again else self.late.pop(self.rng.randrange(len(self.late)))
+        self.write([self.rng.sample(row, len(row)) for row in rows])
+
+    @rule()
+    def restart_the_collector(self):
+        self.worlds[None].restart()
+
+    @precondition(lambda self: self.model.slots)
+    @rule(kind=st.sampled_from(["same", "other", "copy"]))
+    def overwrite(self, kind):
+        slot = self.rng.choice(sorted(self.model.slots))
+        if kind == "other":
+            data = world.World(self.rng, 1, self.keys, serial=self.worlds[None].serial).step(0)
+            data |= {"id": 1000 + data["serial"]} if "id" in data else {}
+        else:
+            data = dict(self.model.slots[slot if kind == "same" else 0].data, reward=9.0)
+        width, record = self.model.width, world.as_tensordict([[data]])[0, 0]
+        index = (slot % width, slot // width) if width else slot
+        self.attempt(
+            lambda: self.model.assign(slot, data), lambda rb: rb.__setitem__(index, record)
+        )
+
+    @precondition(lambda self: self.model.slots)
+    @rule(fault=st.sampled_from(["large", "key", "shape"]))
+    def refused_write(self, fault):
+        spare = world.World(self.rng, self.worlds[None].envs, self.keys)
+        data = world.as_tensordict(
+            spare.rollout(self.model.capacity + 1 if fault == "large" else 2)
+        )
+        if fault == "key":
+            del data["observation"]
+        elif fault == "shape":
+            data["next", "reward"] = torch.zeros(*data.shape, 3)
+        with pytest.raises((KeyError, ValueError)):
+            self.rb.extend(data, source="c")
+
+    @rule(really=st.integers(0, 3))
+    def empty(self, really):
+        if not really:
+            self.rb.empty(), self.twin.empty(), self.model.empty()
+            self.highest = 1.0
+
+    @rule(how=st.sampled_from(["pickle", "state_dict", "dumps"]), fresh=st.booleans())
+    def reload_the_twin(self, how, fresh):
+        if how == "pickle":
+            self.twin = pickle.loads(pickle.dumps(self.twin))
+            return
+        target = self.make() if fresh else self.twin
+        if how == "state_dict" or not self.twin.storage.initialized:
+            target.load_state_dict(self.twin.state_dict())
+        else:
+            with tempfile.TemporaryDirectory() as folder:
+                self.twin.dumps(folder)
+                target.loads(folder)
+        self.twin = target
+
+    def anchors(self):
+        return [record.slot for record in self.model.records() if self.rule.eligible(record)]
+
+    def anchors_agree(self):
+        anchors = self.anchors()
+        assert len(self.rb) == len(self.model.slots)
+        assert world.slots(self.rb.eligible_anchors(), self.model) == anchors
+        assert self.rb.can_sample() == bool(anchors)
+        return anchors
+
+    @invariant()
+    def samples_agree(self):
+        if not (anchors := self.anchors_agree()):
+            with pytest.raises(RuntimeError, match="empty|No anchor"):
+                self.rb.sample()
+            with pytest.raises(RuntimeError):
+                self.twin.sample()
+            return
+        batch, model, frames = self.rb.sample(), self.model, self.frames
+        assert world.same(batch, self.twin.sample())
+        if self.sampler == "geometric":
+            return world.check_geometric(batch, model, 2, 4, frames)
+        windows = world.windows_in(batch, model, self.rule)
+        world.check_records(batch, model, windows, frames)
+        if self.unit == "sequence":
+            world.check_sequences(batch, model, self.rule)
+        elif self.unit == "trajectory":
+            world.check_fences(batch, windows)
+        elif self.unit == "n_step":
+            world.check_n_step(batch, model, 3, 0.5, frames)
+        elif self.unit == "goal":
+            world.check_goals(batch, model, frames)
+        if self.sampler == "prioritized":
+            self.check_and_update_priorities(batch, windows, anchors)
+
+    def check_and_update_priorities(self, batch, windows, anchors):
+        drawn = [self.priority[slot] for slot in world.slots(batch["anchor_index"], self.model)]
+        total, least = (f(self.priority[slot] for slot in anchors) for f in (sum, min))
+        assert world.values(batch, "anchor_probability") == pytest.approx(
+            [p / total for p in drawn], rel=1e-5
+        )
+        assert world.values(batch, "priority_weight") == pytest.approx(
+            [least / p for p in drawn], rel=1e-5
+        )
+
+        errors = [self.rng.uniform(0.1, 5) for _ in drawn]
+        batch["td_error"] = -torch.tensor(errors, dtype=torch.float64).reshape(*batch.shape, 1)
+        self.rb.update_tensordict_priority(batch), self.twin.update_tensordict_priority(batch)
+        learning = (
+            world.values(batch, "learning_mask")
+            if "learning_mask" in batch
+            else [True] * len(drawn)
+        )
+        cells, updates = iter(zip(errors, learning, strict=True)), []
+        for window in windows:
+            learned = [
+                (r.slot, error)
+                for (r, _), (error, used) in zip(window, cells, strict=False)
+                if used
+            ]
+            own = [error for _, error in learned]
+            mixed = 0.5 * max(own) + 0.5 * sum(own) / len(own)
+            updates += {"anchor": learned[:1], "sequence": [(learned[0][0], mixed)]}.get(
+                self.per, learned
+            )
+        self.priority |= dict(sorted(updates))
+        self.highest = max(self.highest, *(value for _, value in updates))
+
+
+TestMachine = Machine.TestCase
+TestMachine.settings = settings(max_examples=max(150, settings.default.max_examples))

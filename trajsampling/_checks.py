@@ -1,0 +1,55 @@
+"""Checks of constructor arguments."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from numbers import Integral, Real
+from typing import Any
+
+from tensordict import NestedKey, unravel_key
+
+LONGEST_WINDOW = 2**24
+
+
+def integer(name: str, value: Any, minimum: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise TypeError(f"{name} must be an integer, not {value!r}.")
+    if value < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, not {value}.")
+    return int(value)
+
+
+def number(name: str, value: Any, high: float = math.inf) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number, not {value!r}.")
+    if not (0 <= float(value) <= high and math.isfinite(value)):
+        allowed = "finite and at least 0" if high == math.inf else f"between 0 and {high:g}"
+        raise ValueError(f"{name} must be {allowed}, not {value}.")
+    return float(value)
+
+
+def choice(name: str, value: str, *allowed: str) -> str:
+    if value not in allowed:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {value!r}.")
+    return value
+
+
+def window(steps: int) -> None:
+    if steps > LONGEST_WINDOW:
+        raise ValueError(
+            f"A window of {steps:,} steps is over the limit of {LONGEST_WINDOW:,}. Shorten it."
+        )
+
+
+def key(name: str, value: Any) -> NestedKey:
+    parts = value if isinstance(value, tuple) else (value,)
+    if not parts or not all(isinstance(part, (str, tuple)) for part in parts):
+        raise TypeError(f"{name} must be a string or a tuple of strings, not {value!r}.")
+    return unravel_key(value)
+
+
+def keys(name: str, values: Iterable[NestedKey]) -> tuple[NestedKey, ...]:
+    if isinstance(values, str) or not values:
+        raise TypeError(f"{name} must be a list of keys, such as ['observation'], not {values!r}.")
+    return tuple(key(name, value) for value in values)

@@ -1,0 +1,98 @@
+"""The keys that say which trajectory a record belongs to, and reading them from data."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Container
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+from tensordict import NestedKey
+
+from ._arrays import Array
+from ._columns import Entries
+from ._labels import Facts, Reuse
+from ._values import flags, integers
+
+TRAJ_KEY = ("collector", "traj_ids")
+DONE_KEY = ("next", "done")
+MASK_KEY = ("collector", "mask")
+NO_SOURCE = -(2**63)
+
+
+def source_number(source: Any) -> int:
+    if source is None:
+        return NO_SOURCE
+    if isinstance(source, bool) or not isinstance(source, (str, Integral)):
+        raise TypeError(f"source must be a string or an integer, not {source!r}.")
+    if isinstance(source, Integral) and NO_SOURCE < int(source) < 2**63:
+        return int(source)
+    text = f"s{source}" if isinstance(source, str) else f"i{source}"
+    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "little", signed=True)
+
+
+@dataclass(frozen=True)
+class Keys:
+    traj: NestedKey | None
+    step: Any  # a key, None, or ... for "step_count" if the data has it
+    done: NestedKey | None
+    source: NestedKey | None = None
+    stock: bool = False  # in a stock buffer only (id, step) counts, and it is unique
+
+    @property
+    def reuse(self) -> Reuse:
+        if self.stock:
+            return "never"
+        return "any step 0" if self.traj is None else "second step 0"
+
+    def used(self, present: Container[NestedKey]) -> dict[str, NestedKey]:
+        """The keys that label data with these entries, by the argument that names them."""
+        step = self.step
+        if step is ...:
+            step = "step_count" if "step_count" in present else None
+        is_init = "is_init" if "is_init" in present and not self.stock else None
+        names = {"traj_key": self.traj, "step_key": step, "done_key": self.done}
+        names |= {"source_key": self.source, "is_init": is_init}
+        return {argument: key for argument, key in names.items() if key is not None}
+
+    def require(self, present: Entries) -> dict[str, NestedKey]:
+        used = self.used(present)
+        for argument, key in used.items():
+            if key not in present:
+                fix = f"or pass {argument}=None if the data has no such key"
+                if self.stock:
+                    fix = "or use ts.ReplayBuffer, which can do without it"
+                raise KeyError(
+                    f"The data has no {key!r}. Set {argument} to one of {list(present)}, {fix}."
+                )
+        return used
+
+    def real(self, entries: Entries) -> Array | None:
+        """Which records are not a collector's padding, or ``None`` if all are real."""
+        real = flags(MASK_KEY, entries[MASK_KEY]) if MASK_KEY in entries else None
+        if self.traj in entries:
+            ids = entries[self.traj]
+            has_id = integers(self.traj, ids) != -1
+            if ids.dtype.is_signed:
+                real = has_id if real is None else real & has_id
+        return None if real is None or real.all() else real
+
+    def facts(self, entries: Entries, slots: Array, lanes: Array, source: int = NO_SOURCE) -> Facts:
+        used = self.require(entries)
+        found = {
+            argument: (flags if argument in ("done_key", "is_init") else integers)(
+                key, entries[key]
+            )
+            for argument, key in used.items()
+        }
+        return Facts(
+            slots,
+            found["source_key"] if "source_key" in found else np.full(len(slots), source),
+            found.get("traj_key", lanes),
+            lanes,
+            found["done_key"] if "done_key" in found else np.zeros(len(slots), bool),
+            found.get("step_key"),
+            found.get("is_init"),
+        )

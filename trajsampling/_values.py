@@ -1,0 +1,63 @@
+"""Users' tensors as the index's arrays, and back."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from ._arrays import Array
+
+CPU = torch.device("cpu")
+
+
+def _per_record(name: object, value: Any) -> torch.Tensor:
+    if not isinstance(value, torch.Tensor):
+        raise TypeError(f"{name!r} must hold a tensor of numbers, not non-tensor data.")
+    if value.numel() != len(value):
+        raise ValueError(
+            f"{name!r} must hold one value per record, but each has shape {list(value.shape[1:])}. "
+            "Name a key that describes the whole record."
+        )
+    return value
+
+
+def integers(name: object, value: Any) -> Array:
+    """``[N]`` or ``[N, 1]`` integers of any dtype as int64. The largest uint64 values wrap."""
+    value = _per_record(name, value)
+    if value.is_floating_point() or value.is_complex() or value.dtype == torch.bool:
+        raise TypeError(f"{name!r} must hold integers, not {value.dtype}. Convert it with .long().")
+    return value.numpy(force=True).reshape(-1).astype(np.int64, copy=False)
+
+
+def flags(name: object, value: Any) -> Array:
+    """``[N]`` or ``[N, 1]`` flags of any dtype as bool."""
+    value = _per_record(name, value)
+    if value.dtype != torch.bool:
+        if not ((value == 0) | (value == 1)).all():
+            raise ValueError(f"{name!r} is a flag, but holds values other than 0 and 1.")
+        value = value != 0
+    return value.numpy(force=True).reshape(-1)
+
+
+def upload(array: Array | torch.Tensor, device: torch.device) -> torch.Tensor:
+    """The array as a tensor on ``device``, without waiting for that device."""
+    if isinstance(array, torch.Tensor):
+        return array.to(device)
+    tensor = torch.from_numpy(array)
+    if device == CPU:
+        return tensor
+    if device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def uniform(count: int, generator: torch.Generator | None) -> Array:
+    """Doubles in [0, 1) on the host, from ``generator`` or else torch's global one."""
+    if generator is not None and generator.device.type == "cuda":
+        # Its seed and offset live on the host; reading its numbers back would synchronise.
+        offset = generator.get_offset()
+        generator.set_offset(offset + 4)
+        return np.random.default_rng([generator.initial_seed(), offset]).random(count)
+    return torch.rand(count, dtype=torch.float64, generator=generator, device="cpu").numpy()

@@ -1,0 +1,229 @@
+"""Pictures of a buffer and its samples. Each function takes an optional ``ax`` and returns it.
+
+The strips have a cell per record and a colour per trajectory. Each cell is also labelled with its
+trajectory and step, so nothing depends on telling colours apart.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from matplotlib import pyplot
+from matplotlib.axes import Axes
+from matplotlib.colors import to_rgb
+from matplotlib.patches import Patch, Rectangle
+from matplotlib.ticker import MaxNLocator
+from tensordict import NestedKey, TensorDictBase
+
+from ._arrays import Array
+from ._audit import indexed
+from ._keys import TRAJ_KEY
+from ._values import integers
+from .toy import _name
+
+__all__ = ["masks", "offsets", "storage", "windows"]
+
+# From Okabe and Ito's palette for colour-blind readers; black text is legible on each.
+_COLOURS = ["#56B4E9", "#E69F00", "#2DBE96", "#CC79A7", "#F0E442", "#EE7733", "#A9A9F5", "#BBBBBB"]
+_MOST_CELLS = 4096
+
+
+def _strip(
+    ax: Axes | None,
+    ids: Array,
+    steps: Array | None,
+    shown: Array,
+    valid: Array,
+    pale: Array,
+    marked: Array,
+) -> Axes:
+    rows, columns = ids.shape
+    if ids.size > _MOST_CELLS:
+        raise ValueError(
+            f"{ids.size:,} cells are over the limit of {_MOST_CELLS:,}. Draw a smaller part."
+        )
+    if ax is None:
+        size = min(max(0.42 * columns + 1, 5), 12), min(0.36 * rows + 1.4, 12)
+        ax = pyplot.subplots(figsize=size, layout="constrained")[1]
+    for (y, x), ident in np.ndenumerate(ids):
+        colour = np.array(to_rgb(_COLOURS[ident % len(_COLOURS)]))
+        style: dict[str, Any] = {
+            "facecolor": 0.6 + 0.4 * colour if pale[y, x] else colour,
+            "linewidth": 0,
+        }
+        if not shown[y, x]:
+            style = {"facecolor": "white", "edgecolor": "#CCCCCC"}
+        elif not valid[y, x]:
+            style = {"facecolor": "white", "edgecolor": "#BBBBBB", "hatch": "////"}
+        elif marked[y, x]:
+            style |= {"edgecolor": "black", "linewidth": 2}
+        ax.add_patch(Rectangle((x - 0.44, y - 0.42), 0.88, 0.84, **style))
+        if shown[y, x] and columns <= 48 and rows <= 32:
+            text = _name(int(ident), int(steps[y, x])) if steps is not None else str(ident)
+            size_pt = 9 if columns <= 26 and len(text) <= 3 else 6.5
+            ax.text(
+                x,
+                y,
+                text,
+                ha="center",
+                va="center",
+                size=size_pt,
+                color="black" if valid[y, x] else "#555555",
+            )
+    ax.set(
+        xlim=(-0.55, columns - 0.45),
+        ylim=(rows - 0.45, -0.55),
+        yticks=range(0, rows, 1 + rows // 16),
+    )
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    ax.tick_params(length=0)
+    ax.spines[:].set_visible(False)
+    return ax
+
+
+def storage(rb: Any, *, ax: Axes | None = None) -> Axes:
+    """A buffer's records in slot order; ours or TorchRL's. A 2-D storage has a row per environment.
+
+    >>> rb = ts.ReplayBuffer(storage=LazyTensorStorage(4))
+    >>> _ = rb.extend(ts.toy.episodes(2, 1))
+    >>> [text.get_text() for text in ts.plot.storage(rb).texts]
+    ['a0', 'a1', 'b0']
+    """
+    records = indexed(rb)
+    layout, width = records.layout, records.columns.width
+    size = layout.capacity if layout.capacity <= 2 * len(layout) else len(layout)
+    rows, steps = (array[:size].reshape(-1, width).T for array in (layout.row, layout.step))
+    ids = layout.table.id[rows]
+    if len(np.unique(ids[rows >= 0])) < len(np.unique(rows[rows >= 0])):  # Ids collide: renumber.
+        ids = np.unique(np.where(rows < 0, rows.max(), rows), return_inverse=True)[1].reshape(
+            rows.shape
+        )
+    nothing = np.zeros(rows.shape, bool)
+    ax = _strip(ax, ids, steps, rows >= 0, rows >= 0, nothing, nothing)
+    ax.set(
+        **(
+            {"xlabel": "slot", "yticks": []}
+            if width == 1
+            else {"xlabel": "time slot", "ylabel": "environment"}
+        )
+    )
+    return ax
+
+
+def windows(
+    batch: TensorDictBase,
+    *,
+    traj_key: NestedKey = TRAJ_KEY,
+    step_key: NestedKey | None = "step_count",
+    ax: Axes | None = None,
+) -> Axes:
+    """A ``[B, T]`` batch with a row per window, or a flat batch in one row.
+
+    Padding is hatched, the anchor is outlined, and burn-in and bootstrap are pale. With
+    ``step_key=None`` the cells show ids alone.
+
+    >>> [text.get_text() for text in ts.plot.windows(ts.toy.environments([2], [2])).texts]
+    ['a0', 'a1', 'b0', 'b1']
+    """
+    if batch.ndim not in (1, 2):
+        raise ValueError(f"Expected a batch of shape [B, T] or [T], not {list(batch.shape)}.")
+    shape, flat = (-1, batch.shape[-1]), batch.reshape(-1)
+
+    def grid(key: NestedKey) -> Array:
+        if key not in flat.keys(True):
+            raise KeyError(f"The batch has no {key!r}. Name its traj_key and step_key (or None).")
+        return integers(key, flat[key].long()).reshape(shape)
+
+    ids = grid(traj_key)
+    everything = np.ones(ids.shape, bool)
+    valid = grid("validity_mask") > 0 if "validity_mask" in flat else everything
+    learning = grid("learning_mask") > 0 if "learning_mask" in flat else valid
+    marked = ~everything
+    if "anchor_index" in flat and "index" in flat:
+        same = (flat["index"] == flat["anchor_index"]).reshape(len(flat), -1).all(1)
+        marked = same.numpy(force=True).reshape(shape) & valid
+    ax = _strip(
+        ax, ids, None if step_key is None else grid(step_key), everything, valid, ~learning, marked
+    )
+    ax.set(xlabel="position")
+    ax.set(ylabel="window") if batch.ndim == 2 else ax.set(yticks=[])
+    kinds: dict[str, tuple[Array, dict[str, Any]]] = {
+        "anchor": (marked, {"facecolor": _COLOURS[0], "edgecolor": "black", "linewidth": 2}),
+        "burn-in or bootstrap": (valid & ~learning, {"facecolor": "#BBE1F6"}),
+        "padding": (~valid, {"facecolor": "white", "edgecolor": "#BBBBBB", "hatch": "////"}),
+    }
+    if handles := [
+        Patch(label=name, **style) for name, (cells, style) in kinds.items() if cells.any()
+    ]:
+        ax.legend(
+            handles=handles,
+            loc="lower right",
+            bbox_to_anchor=(1, 1),
+            ncols=3,
+            frameon=False,
+            fontsize=8,
+            borderpad=0,
+        )
+    return ax
+
+
+def _over_exact(ax: Axes | None, x: Array, sampled: Array, exact: Any, **labels: str) -> Axes:
+    ax = ax or pyplot.subplots(figsize=(6.4, 3), layout="constrained")[1]
+    ax.bar(x, sampled, color=_COLOURS[0], label="sampled")
+    if exact is not None:
+        ax.plot(
+            x[0] + np.arange(len(exact)),
+            np.asarray(exact),
+            "o",
+            color="black",
+            markersize=4,
+            label="exact",
+        )
+        ax.legend(frameon=False)
+    ax.set(**labels)
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+    ax.spines[["top", "right"]].set_visible(False)
+    return ax
+
+
+def offsets(values: Any, *, exact: Any = None, ax: Axes | None = None) -> Axes:
+    """A histogram of sampled offsets, under the ``exact`` probabilities of 0, 1, 2, ... if given.
+
+    >>> [float(bar.get_height()) for bar in ts.plot.offsets([0, 0, 0, 1]).patches]
+    [0.75, 0.25]
+    """
+    drawn = torch.as_tensor(values).numpy(force=True).reshape(-1)
+    if not drawn.size or drawn.min() < 0:
+        raise ValueError("Give at least one offset, and leave out the negative ones.")
+    shares = np.bincount(drawn) / len(drawn)
+    return _over_exact(
+        ax, np.arange(len(shares)), shares, exact, xlabel="offset", ylabel="probability"
+    )
+
+
+def masks(
+    batches: TensorDictBase | Iterable[TensorDictBase],
+    *,
+    key: NestedKey = "validity_mask",
+    exact: Any = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """How often the mask ``key`` is true at each position of ``[B, T]`` batches, under ``exact``.
+
+    >>> mask = torch.tensor([[True, True], [True, False]])
+    >>> batch = TensorDict(validity_mask=mask, batch_size=[2, 2])
+    >>> [float(bar.get_height()) for bar in ts.plot.masks(batch).patches]
+    [1.0, 0.5]
+    """
+    rows = torch.cat(
+        [batch[key] for batch in ([batches] if isinstance(batches, TensorDictBase) else batches)]
+    )
+    if rows.ndim != 2:
+        raise ValueError('Masks must be [B, T]. Sample with layout="batch_time".')
+    shares = rows.double().mean(0).numpy(force=True)
+    return _over_exact(
+        ax, np.arange(len(shares)), shares, exact, xlabel="position", ylabel=f"share of {key}"
+    )
