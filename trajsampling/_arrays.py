@@ -10,11 +10,17 @@ import torch
 
 Array = npt.NDArray[Any]
 
+some = np.count_nonzero
+"""``some(flags)`` is ``flags.any()`` at a fifth of the cost, which shows on small writes."""
+
 
 def spans(start: Array, count: Array) -> Array:
     """Concatenate the ranges ``start[i] .. start[i] + count[i] - 1``."""
+    if len(count) == some(count == 1):
+        return start.astype(np.int64)
     shift = (start + count - count.cumsum()).repeat(count)
-    return shift + np.arange(len(shift))
+    shift += np.arange(len(shift))
+    return shift
 
 
 def changes(*columns: Array) -> Array:

@@ -186,6 +186,9 @@ class ReplayBuffer(_torchrl.BufferBase):
         """Write one record, or one step of ``[E]`` environments, and return its index."""
         return self._append(data, source, True, timed=False)
 
+    def _no_index(self) -> torch.Tensor:
+        return torch.zeros((0, 2) if self.storage.ndim == 2 else 0, dtype=torch.long)
+
     def _incoming(self, data: Any) -> Any:
         if not isinstance(data, TensorDictBase):
             fix = ".to_tensordict()" if is_tensorclass(data) else "TensorDict(data, batch_size=...)"
@@ -196,9 +199,8 @@ class ReplayBuffer(_torchrl.BufferBase):
 
     def _append(self, data: Any, source: Any, use_priority: bool, *, timed: bool) -> torch.Tensor:
         data = self._incoming(data)
-        nothing = torch.zeros((0, 2) if self.storage.ndim == 2 else 0, dtype=torch.long)
         if data is None or not data.batch_size.numel():
-            return nothing
+            return self._no_index()
         if isinstance(self.writer, ImmutableDatasetWriter):
             raise RuntimeError("This buffer's ImmutableDatasetWriter allows no writes.")
         shape = data.batch_size
@@ -214,7 +216,7 @@ class ReplayBuffer(_torchrl.BufferBase):
         with self._current() as records:
             slots, head, rows = write.append(use_priority=use_priority)
             if not rows:
-                return nothing
+                return self._no_index()
             _torchrl.advance(self.writer, head, rows)
             index = self._announce(slots)
             self.sampler.extend(index)
@@ -333,12 +335,12 @@ class ReplayBuffer(_torchrl.BufferBase):
         if self._prioritized or self.writer.tracks_generations:
             where = slots.numpy(force=True) if isinstance(slots, torch.Tensor) else slots
             window._put("index_generation", records.layout.generation[where].astype(np.int64))
-        info = {key: entries[key] for key in _INFO if key in entries}
+        timed = slots.ndim == 2
+        batch = nest(entries, tuple(slots.shape), columns.groups, columns.contents.device, timed)
+        info = {key: value for key, value in _torchrl.children(batch) if key in _INFO}
         if isinstance(drawer, SamplerWithoutReplacement):
             info["epoch"] = drawer._epoch
-        return nest(
-            entries, tuple(slots.shape), columns.groups, columns.contents.device, slots.ndim == 2
-        ), info
+        return batch, info
 
     def can_sample(self, batch_size: int | None = None) -> bool:
         """Whether :meth:`sample` has an eligible anchor to draw."""
@@ -371,7 +373,7 @@ class ReplayBuffer(_torchrl.BufferBase):
         """The index of every record that can be an anchor, in slot order. This reads all slots."""
         with self._current() as records:
             if not len(records.layout):
-                return torch.zeros((0, 2) if self.storage.ndim == 2 else 0, dtype=torch.long)
+                return self._no_index()
             drawer = self._drawer or RandomSampler()
             return records.index(drawer._all_anchors(records, self._unit, self.batch_size))
 

@@ -14,7 +14,11 @@ from ._arrays import Array
 from ._values import CPU, upload
 
 Entries = dict[NestedKey, Any]
-"""Leaves by full key: tensors, or object arrays for non-tensor data."""
+"""Leaves by full key: tensors, or object arrays for non-tensor data.
+
+A batch's entries on the CPU stay NumPy arrays until :func:`nest`: a first torch call after a
+gather has emptied the caches costs several times a NumPy one.
+"""
 
 Groups = dict[tuple[str, ...], tuple[int, ...]]
 """The batch dimensions that nested TensorDicts have beyond their root's (agents, say)."""
@@ -73,7 +77,10 @@ def nest(
     levels: dict[tuple[str, ...], dict[str, Any]] = {(): {}}
     for key, value in entries.items():
         if type(value) is np.ndarray:
-            value = NonTensorStack.from_list(value.tolist(), ndim=len(shape))
+            if value.dtype.hasobject:
+                value = NonTensorStack.from_list(value.tolist(), ndim=len(shape))
+            else:
+                value = torch.from_numpy(value)
         if type(key) is str:
             levels[()][key] = value
         elif key[:-1] in levels:
@@ -89,6 +96,15 @@ def nest(
         if prefix:
             levels[prefix[:-1]][prefix[-1]] = data
     return data
+
+
+def tensors(entries: Entries) -> Entries:
+    return {
+        key: torch.from_numpy(value)
+        if type(value) is np.ndarray and not value.dtype.hasobject
+        else value
+        for key, value in entries.items()
+    }
 
 
 def fingerprint(contents: TensorDictBase) -> list[int]:
@@ -139,11 +155,15 @@ class Columns:
         return tuple(upload(part, device) for part in parts)
 
     def read(self, keys: list[NestedKey], slots: Array) -> Entries:
+        """Like :meth:`gather`, as tensors."""
+        return tensors(self.gather(keys, slots))
+
+    def gather(self, keys: list[NestedKey], slots: Array) -> Entries:
         entries: Entries = {}
         where: dict[torch.device, tuple[torch.Tensor, ...]] = {}
         for key in keys:
             if (view := self.views.get(key)) is not None:
-                entries[key] = torch.from_numpy(view.take(slots, 0))
+                entries[key] = view.take(slots, 0)
             elif (leaf := self.tensors.get(key)) is not None:
                 if leaf.device not in where:
                     where[leaf.device] = self.coordinates(slots, leaf.device)
@@ -154,9 +174,6 @@ class Columns:
             else:
                 raise KeyError(f"The records have no {key!r}. Their keys are {self.keys}.")
         return entries
-
-    def column(self, key: NestedKey, slots: Array) -> Any:
-        return self.read([key], slots)[key]
 
     def conform(self, entries: Entries, optional: set[NestedKey], *, grow: bool) -> Entries:
         """The entries in the stored shapes and dtypes, or an error. Nothing is changed."""

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-import torch
+from typing import Any
+
+import numpy as np
 from tensordict import NestedKey
 
 from ._arrays import Array
@@ -10,62 +12,50 @@ from ._keys import DONE_KEY, MASK_KEY
 from ._units import Window
 from ._values import upload
 
-TERMINATED, TRUNCATED, NEXT_INIT = (
-    ("next", "terminated"),
-    ("next", "truncated"),
-    ("next", "is_init"),
-)
+TERMINATED, TRUNCATED = ("next", "terminated"), ("next", "truncated")
+_MASKS = ("burn_in_mask", "learning_mask", "bootstrap_mask", MASK_KEY)
 
 
-def raise_flag(
-    window: Window, key: NestedKey, where: Array, like: torch.Tensor | None = None
-) -> None:
-    """Set a flag at these positions. A stored flag keeps its shape and dtype."""
-    stored = window._entries.get(key)
-    model = like if stored is None else stored
-    extra = 1 if model is None else model.ndim - window._slots.ndim
-    mask = upload(where.reshape(window._slots.shape + (1,) * extra), window._records.columns.device)
-    if stored is None:
-        window._entries[key] = mask.clone()
-    elif stored.dtype == torch.bool:
-        stored |= mask
+def raise_flag(window: Window, key: NestedKey, where: Any, like: NestedKey | None = None) -> None:
+    """Set a flag at these positions. A stored flag keeps its shape and dtype.
+
+    A missing one is made boolean, in the shape of the entry ``like`` or else ``[..., 1]``.
+    """
+    flag = window._entries.get(key)
+    if flag is None:
+        model = window._entries.get(like)
+        shape = (*window._slots.shape, 1) if model is None else model.shape
+        window._put(key, np.zeros(shape, bool))
+        flag = window._entries[key]
+    if isinstance(flag, np.ndarray):
+        np.logical_or(flag, where.reshape(flag.shape), out=flag, casting="unsafe")
     else:
-        stored.masked_fill_(mask, 1)
+        flag.logical_or_(upload(where, flag.device).reshape(flag.shape))
 
 
 def fence(window: Window, opens: Array, closes: Array) -> None:
     """Mark positions at which a recurrent state must restart, and after which nothing follows."""
     entries = window._entries
     raise_flag(window, "is_init", opens)
-    raise_flag(window, NEXT_INIT, opens)
+    raise_flag(window, ("next", "is_init"), opens)
     if DONE_KEY not in entries:
-        stored = entries.get(window._records.keys.done)
-        if stored is None:
-            raise_flag(window, DONE_KEY, closes & False)
-        else:
-            entries[DONE_KEY] = stored.reshape(*window._slots.shape, 1) != 0
-    done = entries[DONE_KEY]
+        raise_flag(window, DONE_KEY, entries.get(window._records.keys.done, closes & False))
     if TERMINATED not in entries:
-        entries[TERMINATED] = done.clone()
+        raise_flag(window, TERMINATED, entries[DONE_KEY], like=DONE_KEY)
     terminated = entries[TERMINATED]
-    if TRUNCATED not in entries:
-        entries[TRUNCATED] = torch.zeros_like(terminated)
-    truncated = entries[TRUNCATED]
-    ends = upload(
-        closes.reshape(window._slots.shape + (1,) * (terminated.ndim - window._slots.ndim)),
-        done.device,
-    )
-    cut = (ends > terminated).view_as(truncated)
-    truncated.logical_or_(cut)
+    ends = closes if isinstance(terminated, np.ndarray) else upload(closes, terminated.device)
+    raise_flag(window, TRUNCATED, ends > terminated.reshape(closes.shape), like=DONE_KEY)
     raise_flag(window, DONE_KEY, closes)
 
 
-def put_masks(
-    window: Window, valid: Array, burn_in: Array, learning: Array, bootstrap: Array
-) -> None:
-    shape = window._slots.shape
-    window._put("validity_mask", valid.reshape(shape))
-    window._put("burn_in_mask", burn_in.reshape(shape))
-    window._put("learning_mask", learning.reshape(shape))
-    window._put("bootstrap_mask", bootstrap.reshape(shape))
-    window._put(MASK_KEY, learning.reshape(shape).copy())
+def regions(burn_in: int, learn_length: int, bootstrap: int) -> Array:
+    """``[4, 1, T]``: the columns in which each mask can hold."""
+    region = np.arange(3).repeat([burn_in, learn_length, bootstrap])
+    return region == np.array([0, 1, 2, 1])[:, None, None]
+
+
+def put_masks(window: Window, valid: Array, columns: Array) -> None:
+    masks = (valid & columns).reshape(4, *window._slots.shape)
+    window._put("validity_mask", valid.reshape(window._slots.shape))
+    for key, mask in zip(_MASKS, masks, strict=True):
+        window._put(key, mask)

@@ -10,9 +10,7 @@ from tensordict import NestedKey
 from torchrl.envs import CatFrames
 
 from . import _checks
-from ._arrays import Array
 from ._columns import Entries, under
-from ._values import upload
 
 
 def warn_of_misuse(
@@ -179,17 +177,3 @@ class FrameStack:
         if self.transform is None:
             return frames
         return self.transform(frames.flatten(0, 1)).unflatten(0, frames.shape[:2])
-
-    def _pad(self, frames: torch.Tensor, absent: Array) -> torch.Tensor:
-        if self.padding == "same" or not absent.any():
-            return frames
-        mask = upload(absent.reshape(absent.shape + (1,) * (frames.ndim - 2)), frames.device)
-        return frames.masked_fill(mask, self.padding_value)
-
-    def _join(self, frames: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
-        """Concatenate ``[n, N, ...]`` frames along ``dim``, and give the batch this shape."""
-        frame = list(frames.shape[2:])
-        frame[self.dim] *= self.N
-        if len(frame) > -self.dim:
-            frames = frames.movedim(1, self.dim - 1)
-        return frames.reshape(*shape, *frame)

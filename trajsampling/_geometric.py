@@ -112,7 +112,7 @@ class GeometricTrajectoryWindowSampler(PortableSampler):
             )
             drawn = tuple(part.numpy() for part in drawn) if on_host else drawn
         slots, valid, anchors, k = drawn
-        window = Window(records, slots, anchors, records.read(slots))
+        window = Window(records, slots, anchors, records.gather(slots))
         window._put("validity_mask", valid)
         window._put(
             "future_offset", np.full(slots.shape, k[0]) if on_host else k.repeat(slots.shape)

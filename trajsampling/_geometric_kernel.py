@@ -39,19 +39,23 @@ def kernel(
     anchor, and ``need`` the steps of history that an anchor must have.
     """
     k = geometric(xp, u[0, :1], ratio, tables.most)
-    node = pick_many(xp, tables.sums[-1][k][0], u[1])
+    node = pick_many(xp, rows(xp, tables.sums[-1], k)[0], u[1])
     for depth in range(len(tables.sums) - 1):
         level = tables.sums[-2 - depth]
-        children = level.reshape(-1, FAN)[k * (level.shape[1] // FAN) + node]
+        children = rows(xp, level.reshape(-1, FAN), k * (level.shape[1] // FAN) + node)
         node = node * FAN + pick(xp, children, u[2 + depth])
-    offered = xp.maximum(tables.offered[node], k) - k
+    offered = xp.maximum(rows(xp, tables.offered, node), k) - k
     head = node * offered.shape[1] + pick(xp, offered, u[-2])
-    count = tables.offered.reshape(-1)[head] - k
+    count = tables.offered.take(head) - k
     before = xp.asarray(u[-1] * count, dtype=xp.int64) + need * (tables.step[head] > 0)
     anchor = tables.position[head] + before
-    inside = xp.minimum(xp.maximum(columns, -before[:, None]), k)
-    slots = xp.asarray(tables.pool[anchor[:, None] + inside], dtype=xp.int64)
+    inside = xp.maximum(xp.minimum(columns, k), -before[:, None])
+    slots = xp.asarray(tables.pool.take(anchor[:, None] + inside), dtype=xp.int64)
     return slots, inside == columns, xp.asarray(tables.pool[anchor], dtype=xp.int64), k
+
+
+def rows(xp: Any, table: Any, which: Any) -> Any:
+    return table.take(which, 0) if xp is np else table.index_select(0, which)
 
 
 class Counts:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from tensordict import NestedKey
 
-from ._arrays import Array
+from ._arrays import Array, some
 from ._columns import Entries
 from ._labels import Facts, Reuse
 from ._values import flags, integers
@@ -77,10 +77,11 @@ class Keys:
             has_id = integers(self.traj, ids) != -1
             if ids.dtype.is_signed:
                 real = has_id if real is None else real & has_id
-        return None if real is None or real.all() else real
+        return None if real is None or some(real) == len(real) else real
 
     def facts(self, entries: Entries, slots: Array, lanes: Array, source: int = NO_SOURCE) -> Facts:
         used = self.require(entries)
+        constant = np.ndarray(len(slots), np.int64, np.array(source), strides=(0,))
         found = {
             argument: (flags if argument in ("done_key", "is_init") else integers)(
                 key, entries[key]
@@ -89,7 +90,7 @@ class Keys:
         }
         return Facts(
             slots,
-            found["source_key"] if "source_key" in found else np.full(len(slots), source),
+            found["source_key"] if "source_key" in found else constant,
             found.get("traj_key", lanes),
             lanes,
             found["done_key"] if "done_key" in found else np.zeros(len(slots), bool),

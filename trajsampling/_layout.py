@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ._arrays import Array, Shareable, changes, distinct, spans
+from ._arrays import Array, Shareable, changes, distinct, some, spans
 from ._labels import Facts, Labels, Reuse, duplicate, label
 from ._table import Table
 
@@ -50,7 +50,7 @@ class Layout(Shareable):
         """Label a write, or refuse it. Nothing changes until :meth:`commit`."""
         labels = label(self.table, facts, reuse)
         late = self._late(labels)
-        if late.any():
+        if some(late):
             stored, count = self.members(labels.row[late])
             stays = ~np.isin(stored, labels.slot)
             piece, step, _ = self._merge(labels, late.nonzero()[0].repeat(count), stored, stays)
@@ -76,10 +76,11 @@ class Layout(Shareable):
         table, slots, count = self.table, labels.slot, labels.size
         late = self._late(labels)
         table.named[labels.superseded] = False
-        self._evict(slots, labels.row)
+        if len(self):
+            self._evict(slots, labels.row)
 
         rows, new = labels.row.copy(), labels.row < 0
-        if new.any():
+        if some(new):
             fields = labels.source, labels.id, labels.lane, labels.named, labels.arrival
             rows[new] = table.create(*(field[new] for field in fields))
         ends = count.cumsum()
@@ -97,12 +98,14 @@ class Layout(Shareable):
         self.rollout[slots] = self.counters[WRITES] & 0x7FFFFFFF
         self.generation[slots] += 1
 
-        if late.any():
+        if some(late):
             stored, held = self.members(rows[late])
             table.stop[rows[late]] = table.start[rows[late]]
             piece, _, slots = self._merge(labels, late.nonzero()[0].repeat(held), stored)
             count = np.bincount(piece)
         self._append(rows, count, slots, whole=new & labels.done)
+        if some(irregular := late | (highest - last != labels.size)):
+            self._find_holes(rows[irregular])
 
     def amend(self, slots: Array, done: Array) -> None:
         """Note that records were rewritten in place, each as the same step of its trajectory."""
@@ -114,7 +117,7 @@ class Layout(Shareable):
     def _evict(self, slots: Array, receiving: Array) -> None:
         table = self.table
         rows = self.row[slots].astype(np.int64)
-        if rows.min() < 0:
+        if some(rows < 0):
             slots, rows = slots[rows >= 0], rows[rows >= 0]
             if not len(rows):
                 return
@@ -122,7 +125,7 @@ class Layout(Shareable):
         position = self.position[slots]
         np.add.at(table.start, rows, 1)
         start = table.start[rows]
-        if (position >= start).any():  # Not all from the front: close the gaps.
+        if some(position >= start):  # Not all from the front: close the gaps.
             broken = distinct(rows[position >= start])
             np.subtract.at(table.start, rows[np.isin(rows, broken)], 1)
             self.row[slots] = -1
@@ -130,25 +133,26 @@ class Layout(Shareable):
             stays = self.row[members] >= 0
             table.stop[broken] = table.start[broken]
             self._place(broken, np.add.reduceat(stays, count.cumsum() - count), members[stays])
+            self._find_holes(broken)
             start = table.start[rows]
         front = position == start - 1
         trimmed, start = rows[front], start[front]
         empty = start == table.stop[trimmed]
-        if empty.any():
+        if some(empty):
             emptied, trimmed, start = trimmed[empty], trimmed[~empty], start[~empty]
             before, after = table.previous[emptied], table.following[emptied]
             self._note(self.pool[table.stop[before][table.stop[before] > table.start[before]] - 1])
             self._note(self.pool[table.start[after][table.stop[after] > table.start[after]]])
             table.retire(emptied, receiving)
         self._note(self.pool[start])
-        if table.holed[trimmed].any():
+        if some(table.holed[trimmed]):
             self._find_holes(trimmed)
 
     def _append(self, rows: Array, count: Array, slots: Array, whole: Array) -> None:
         table = self.table
         stop = table.stop[rows]
         moves = stop + count > table.limit[rows]
-        if moves.any():
+        if some(moves):
             need = stop - table.start[rows] + count
             room = np.where(whole, need, 2 * need + 8)[moves]
             if self.counters[TOP] + room.sum() > len(self.pool):
@@ -176,13 +180,14 @@ class Layout(Shareable):
         position = spans(stop, count)
         self.pool[position], self.position[slots] = slots, position
         self.table.stop[rows] = stop + count
-        self._find_holes(rows)
         self._note(slots)
 
     def _find_holes(self, rows: Array) -> None:
-        first, last = self.table.start[rows], self.table.stop[rows] - 1
-        steps = self.step.take(self.pool[last]) - self.step.take(self.pool[first])
-        self.table.holed[rows] = steps != last - first
+        """A trajectory is holed unless it has all steps from its first stored to its highest."""
+        table, start = self.table, self.table.start[rows]
+        table.holed[rows] = (
+            table.last[rows] - self.step[self.pool[start]] >= table.stop[rows] - start
+        )
 
     def _note(self, slots: Array) -> None:
         size, at = len(self.log), int(self.counters[LOGGED]) % len(self.log)
@@ -204,8 +209,9 @@ class Layout(Shareable):
 
     def clear(self) -> None:
         self.table.clear()
-        self.generation[self.row >= 0] += 1
-        self.row[:] = -1
+        if len(self):
+            self.generation += self.row >= 0
+            self.row[:] = -1
         self.counters[[SIZE, TOP]] = 0
         self.counters[LOGGED] += len(self.log) + 1
 
@@ -232,3 +238,4 @@ class Layout(Shareable):
             slots = slots[np.lexsort((self.step[slots], self.row[slots]))]
             rows, count = np.unique(self.row[slots], return_counts=True)
             self._append(rows, count, slots, whole=np.ones(len(rows), bool))
+            self._find_holes(rows)

@@ -15,13 +15,13 @@ from torchrl.data import TensorStorage
 
 from . import _torchrl
 from ._arrays import Array, Shareable, changes
-from ._columns import Columns, Entries, fingerprint, under
+from ._columns import Columns, Entries, fingerprint, tensors
 from ._frames import FrameStack
 from ._keys import MASK_KEY, Keys
 from ._labels import Facts, Labels
 from ._layout import Layout
-from ._places import Places
 from ._spares import Spares
+from ._stacks import Stacks
 from ._values import uniform
 
 BATCH_BYTES = psutil.virtual_memory().total // 2
@@ -59,12 +59,13 @@ class Records(Shareable):
         self.priorities: Priorities | None = None
         self.rows_written = 0  # by a writer that is no longer attached
         self._columns: Columns | None = None
+        self._stacks: Stacks | None = None
         self._seen = np.full(2, -1)  # the storage's revision and newest row, when last indexed
         self.layout = Layout(storage.max_size)
         self.spares = self._new_spares()
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_columns": None, "generator": None}
+        return super().__getstate__() | {"_columns": None, "_stacks": None, "generator": None}
 
     def _new_spares(self) -> Spares | None:
         if self.frames is None or self.frames.store_next:
@@ -127,6 +128,7 @@ class Records(Shareable):
             or known.fingerprint != fingerprint(contents)
         ):
             self._columns = Columns(contents, self.storage.ndim)
+            self._stacks = self.frames and Stacks(self.frames, self._columns)
             self.resize(self._columns.capacity)
             _torchrl.settle_size(self.storage, self._columns.capacity)
 
@@ -186,14 +188,21 @@ class Records(Shareable):
                 "The storage holds a collector's padding (mask false or id -1). Write the data "
                 "through ts.ReplayBuffer.extend with a 1-D storage, which leaves padding out."
             )
-        return self.keys.facts(entries, slots, slots % columns.width)
+        return self.keys.facts(
+            entries,
+            slots,
+            slots % columns.width if columns.width > 1 else np.zeros(len(slots), np.int32),
+        )
 
     def _catch_up(self, newest: int | None, afresh: bool) -> None:
         size = len(self.storage)
         if not size:
             return self.clear()
         oldest = 0 if newest is None or size < self.layout.capacity else newest + 1
-        facts = self._stored_facts(np.roll(np.arange(size), -oldest * self.columns.width))
+        slots = np.arange(size)
+        facts = self._stored_facts(
+            np.roll(slots, -oldest * self.columns.width) if oldest else slots
+        )
         moved = facts.step is None and newest is not None and newest != self._seen[1]
         if afresh or moved or not 0 < len(self.layout) <= size:
             same = np.zeros(size, bool)
@@ -267,51 +276,24 @@ class Records(Shareable):
         keys = self.columns.keys
         if self.only is not None:
             return [key for key in self.only if key in keys]
-        return keys if self.frames is None else list(dict.fromkeys([*keys, *self._derived()]))
+        return keys if self._stacks is None else list(dict.fromkeys([*keys, *self._stacks.keys]))
 
-    def _derived(self) -> dict[NestedKey, tuple[NestedKey, bool, bool]]:
-        """Entries that are not read as stored: their frame key, whether next, whether stacked."""
-        assert self.frames
-        derived = {}
-        for key, out in zip(self.frames.in_keys, self.frames.out_keys, strict=True):
-            if self.spares:
-                derived[under("next", key)] = key, True, False
-            if self.spares or under("next", key) in self.columns.leaves:
-                derived[under("next", out)] = key, True, True
-            derived[out] = key, False, True
-        return derived
+    def read(self, slots: Array, keys: list[NestedKey]) -> Entries:
+        """Like :meth:`gather`, as tensors."""
+        return tensors(self.gather(slots, keys))
 
-    def read(self, slots: Array, keys: list[NestedKey] | None = None) -> Entries:
+    def gather(self, slots: Array, keys: list[NestedKey] | None = None) -> Entries:
         """These entries of these records, with frames stacked."""
         keys = self.sample_keys() if keys is None else keys
-        frames, columns = self.frames, self.columns
-        if frames is None:
-            return columns.read(keys, slots)
-        derived = self._derived()
-        entries = columns.read([key for key in keys if key not in derived], slots)
-        if len(entries) == len(keys):
-            return entries
-        at, wanted = Places(self.layout, slots.reshape(-1)), np.arange(-self.history, 1)
-        inside = at.clamp(wanted)
-        pasts: Entries = {}
-        for name in (name for name in keys if name in derived):
-            key, is_next, stacked = derived[name]
-            if stacked and key not in pasts:
-                past = frames._convert(columns.column(key, at.along(inside)))
-                pasts[key] = frames._pad(past, inside != wanted)
-            if not is_next:
-                entries[name] = frames._join(pasts[key], slots.shape)
-                continue
-            if self.spares:
-                newest = self.spares.read(columns, key, at)
-            else:
-                newest = columns.column(under("next", key), at.slot)
-            if stacked:
-                stack = torch.cat([pasts[key][:, 1:], frames._convert(newest[:, None])], 1)
-                entries[name] = frames._join(stack, slots.shape)
-            else:
-                entries[name] = newest.unflatten(0, slots.shape)
-        return entries
+        if self._stacks is None:
+            return self.columns.gather(keys, slots)
+        made = [key for key in keys if key in self._stacks.keys]
+        entries = self.columns.gather([key for key in keys if key not in made], slots)
+        return (
+            entries | self._stacks.gather(made, slots, self.layout, self.spares)
+            if made
+            else entries
+        )
 
 
 def without_heads(facts: Facts) -> Facts:

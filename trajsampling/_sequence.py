@@ -6,7 +6,7 @@ import numpy as np
 
 from . import _checks
 from ._arrays import Array, spans
-from ._fences import fence, put_masks, raise_flag
+from ._fences import fence, put_masks, raise_flag, regions
 from ._places import Places
 from ._units import Anchors, SampleUnit, Window
 
@@ -109,6 +109,8 @@ class Sequence(SampleUnit):
             )
         self._length = self.burn_in + self.learn_length + self.bootstrap
         _checks.window(self._length * self.dilation)
+        self._columns = np.arange(-self.burn_in, self.learn_length + self.bootstrap)
+        self._regions = regions(self.burn_in, self.learn_length, self.bootstrap)
         self._back = self.burn_in * self.dilation
         self._ahead = (self.learn_length - 1) * self.dilation  # from the anchor to the last learned
 
@@ -169,7 +171,7 @@ class Sequence(SampleUnit):
 
     def expand(self, anchors: Anchors) -> Window:
         at, dilation, flat = anchors._at, self.dilation, self.layout == "flat"
-        column = np.arange(-self.burn_in, self.learn_length + self.bootstrap)
+        column = self._columns
         end = self.learn_length + self.bootstrap - 1
         left, right = _Side(self, at, -1, self._back), _Side(self, at, 1, end * dilation)
         first = -np.minimum(left.steps // dilation, self.burn_in)[:, None]
@@ -198,14 +200,7 @@ class Sequence(SampleUnit):
         elif "is_init" not in window._entries:
             raise_flag(window, "is_init", offsets == -at.step[:, None])
         fence(window, opens, closes)
-        learning = (column >= 0) & (column < self.learn_length)
-        put_masks(
-            window,
-            valid,
-            valid & (column < 0),
-            valid & learning,
-            valid & (column >= self.learn_length),
-        )
+        put_masks(window, valid, self._regions)
         return window
 
 
@@ -262,5 +257,5 @@ class Trajectory(SampleUnit):
         if "is_init" not in window._entries:
             raise_flag(window, "is_init", at.layout.step[window._slots] == 0)
         fence(window, opens, closes)
-        put_masks(window, valid, np.zeros_like(valid), valid.copy(), np.zeros_like(valid))
+        put_masks(window, valid, regions(0, 1, 0))
         return window

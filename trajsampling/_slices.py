@@ -46,9 +46,8 @@ class _Slice(SampleUnit):
         closes[sizes.cumsum() - 1] = True
         if "is_init" in window._entries:
             raise_flag(window, "is_init", np.roll(closes, 1))
-        done = window._entries.get(DONE_KEY)
         for key, where in ((TERMINATED, closes & False), (TRUNCATED, closes), (DONE_KEY, closes)):
-            raise_flag(window, key, where, like=done)
+            raise_flag(window, key, where, like=DONE_KEY)
         return window
 
 

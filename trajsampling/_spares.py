@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 import torch
 from tensordict import NestedKey
@@ -46,11 +48,14 @@ class Spares:
         which = upload(hidden.nonzero()[0], columns.device)
         self._keep(slots[hidden], {key: value[which] for key, value in nexts.items()})
 
-    def read(self, columns: Columns, key: NestedKey, at: Places) -> torch.Tensor:
-        frames = columns.column(key, at.along(np.minimum(at.after, 1)))
+    def gather(self, columns: Columns, key: NestedKey, at: Places) -> Any:
+        frames = columns.gather([key], at.along(np.minimum(at.after, 1)))[key]
         place = self.place[at.slot]
         if len(which := (place >= 0).nonzero()[0]):
-            frames[upload(which, frames.device)] = self._take(key, place[which])
+            if isinstance(frames, np.ndarray):
+                frames[which] = self.frames[key].numpy()[place[which]]
+            else:
+                frames[upload(which, frames.device)] = self._take(key, place[which])
         return frames
 
     def _take(self, key: NestedKey, places: Array) -> torch.Tensor:

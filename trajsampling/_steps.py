@@ -64,7 +64,7 @@ class NStep(SampleUnit):
             raise KeyError(f'NStep needs ("next", "reward"), but the records have only {keys}.')
         last = np.minimum(at.after, self.n - 1)
         window = anchors._window(at.slot, [key for key in keys if key not in nexts])
-        window._entries |= records.read(at.along(last), [k for k in nexts if k not in rewards])
+        window._entries |= records.gather(at.along(last), [k for k in nexts if k not in rewards])
         window._put("steps_to_next_obs", last[:, None] + 1)
 
         ahead = np.arange(last.max() + 1)

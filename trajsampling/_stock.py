@@ -11,6 +11,7 @@ from torchrl.data.replay_buffers import samplers as torchrl
 
 from . import _checks, _torchrl
 from ._arrays import Array
+from ._columns import tensors
 from ._eligible import Eligible, no_anchor
 from ._keys import Keys
 from ._places import Places
@@ -49,7 +50,7 @@ class PortableSampler(WindowSampler):
         window = self._window(records, _NO_UNIT, _checks.integer("batch_size", batch_size, 1))
         index = records.columns.coordinates(window._slots, records.columns.device)
         window._entries["anchor_index"] = records.index(window._spread(window._anchors))
-        return index if storage.ndim == 2 else index[0], window._entries
+        return index if storage.ndim == 2 else index[0], tensors(window._entries)
 
     def can_sample(self, storage: Any, batch_size: int) -> bool:
         records = self._follow(storage)

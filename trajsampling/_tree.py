@@ -27,13 +27,13 @@ def level_sizes(size: int) -> list[int]:
 
 def pick(xp: Any, weights: Any, u: Any) -> Any:
     """One column of each row, with probability proportional to its weight; never a zero."""
-    total = weights.cumsum(-1)
+    total = xp.asarray(weights, dtype=xp.float64).cumsum(-1)
     return (total > u[:, None] * total[:, -1:]).view(xp.uint8).argmax(-1)
 
 
 def pick_many(xp: Any, weights: Any, u: Any) -> Any:
     """Like :func:`pick`, with one row of weights for all draws."""
-    total = xp.cumsum(weights, 0, dtype=xp.float64)
+    total = xp.asarray(weights, dtype=xp.float64).cumsum(0)
     return xp.searchsorted(total, u * total[-1:], side="right")
 
 

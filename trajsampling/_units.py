@@ -11,10 +11,10 @@ from tensordict import NestedKey, unravel_key
 
 from . import _checks
 from ._arrays import Array
-from ._columns import Entries
+from ._columns import Entries, tensors
 from ._places import Places
 from ._records import Records
-from ._values import upload
+from ._values import CPU, upload
 
 if TYPE_CHECKING:
     from ._eligible import Eligible
@@ -32,7 +32,7 @@ class Window:
         self._sizes: Array | None = None  # positions per anchor, where they differ
 
     def __getitem__(self, key: NestedKey) -> torch.Tensor:
-        return self._entries[unravel_key(key)]
+        return tensors({key: self._entries[unravel_key(key)]})[key]
 
     def __setitem__(self, key: NestedKey, value: torch.Tensor | Array) -> None:
         if value.shape[: self._slots.ndim] != self._slots.shape:
@@ -43,7 +43,10 @@ class Window:
         self._put(unravel_key(key), value.copy() if isinstance(value, np.ndarray) else value)
 
     def _put(self, key: NestedKey, value: Any) -> None:
-        self._entries[key] = upload(value, self._records.columns.device)
+        device = self._records.columns.device
+        self._entries[key] = (
+            value if device == CPU and type(value) is np.ndarray else upload(value, device)
+        )
 
     def _spread(self, values: Any) -> Any:
         """One value per anchor, repeated over its window."""
@@ -103,7 +106,7 @@ class Anchors:
         return window
 
     def _window(self, slots: Array, keys: list[NestedKey] | None = None) -> Window:
-        return Window(self._records, slots, self._at.slot, self._records.read(slots, keys))
+        return Window(self._records, slots, self._at.slot, self._records.gather(slots, keys))
 
 
 class SampleUnit:

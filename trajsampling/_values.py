@@ -15,7 +15,7 @@ CPU = torch.device("cpu")
 def _per_record(name: object, value: Any) -> torch.Tensor:
     if not isinstance(value, torch.Tensor):
         raise TypeError(f"{name!r} must hold a tensor of numbers, not non-tensor data.")
-    if value.numel() != len(value):
+    if value.numel() != value.shape[0]:
         raise ValueError(
             f"{name!r} must hold one value per record, but each has shape {list(value.shape[1:])}. "
             "Name a key that describes the whole record."
@@ -60,4 +60,6 @@ def uniform(count: int, generator: torch.Generator | None) -> Array:
         offset = generator.get_offset()
         generator.set_offset(offset + 4)
         return np.random.default_rng([generator.initial_seed(), offset]).random(count)
-    return torch.rand(count, dtype=torch.float64, generator=generator, device="cpu").numpy()
+    numbers = np.empty(count)
+    torch.from_numpy(numbers).uniform_(generator=generator)
+    return numbers

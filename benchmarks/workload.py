@@ -1,0 +1,67 @@
+"""The data that every contender gets, and the check of the windows that they return."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+
+BATCH, HISTORY, FUTURE = 64, 8, 32
+WINDOW = HISTORY + FUTURE + 1
+IDS = ("collector", "traj_ids")
+
+
+class Stream:
+    """Environments with episodes of one length, out of phase with each other."""
+
+    def __init__(self, *, envs: int = 8, episode: int = 200, kind: str = "vector") -> None:
+        self.envs, self.episode, self.kind, self.time = envs, episode, kind, 0
+
+    def take(self, steps: int) -> TensorDict:
+        """The next ``[envs, steps]`` records."""
+        env = torch.arange(self.envs)[:, None]
+        clock = self.time + torch.arange(steps) + env * self.episode // self.envs
+        self.time += steps
+        step, shape = (clock % self.episode)[..., None], clock.shape
+        done = step == self.episode - 1
+        data = TensorDict(batch_size=shape)
+        data[IDS], data["step_count"] = clock // self.episode * self.envs + env, step
+        data["action"] = torch.rand(*shape, 6 if self.kind == "vector" else 1)
+        data["next"] = {"done": done, "terminated": done.clone(), "truncated": done & False}
+        data["next", "reward"] = torch.rand(*shape, 1)
+        if self.kind == "pixels":  # A frame is filled with its step.
+            for key, value in (("pixels", step), (("next", "pixels"), step + 1)):
+                data[key] = value.to(torch.uint8)[..., None, None].repeat(1, 1, 1, 84, 84)
+        else:
+            for key in ("observation", ("next", "observation")):
+                data[key] = torch.rand(*shape, 17 if self.kind == "vector" else 1)
+        return data
+
+    def fill(self, rb: Any, size: int) -> None:
+        """Go once and a quarter round the ring, in the slot order that writes of 8 steps give."""
+        steps = max(8, min(size // self.envs // 32 * 8, 256 if self.kind == "pixels" else 8192))
+        for _ in range(-(-size * 5 // (4 * self.envs * steps))):
+            data = self.take(steps)
+            if rb.storage.ndim == 1:
+                data = data.reshape(self.envs, -1, 8).transpose(0, 1).reshape(-1)
+            rb.extend(data)
+
+
+def wrong_share(ids: Any, steps: Any, valid: Any = None, *, window: int = WINDOW) -> float:
+    """The share of windows whose valid positions are not consecutive steps of one episode."""
+    ids, steps = (np.asarray(x).reshape(-1, window) for x in (ids, steps))
+    valid = np.ones(ids.shape, bool) if valid is None else np.asarray(valid).reshape(ids.shape)
+    broken = (np.diff(ids) != 0) | (np.diff(steps) != 1)
+    return float((broken & valid[:, 1:] & valid[:, :-1]).any(1).mean())
+
+
+def wrong_in(batch: TensorDict) -> float:
+    batch = batch.cpu()
+    return wrong_share(batch[IDS], batch["step_count"], batch.get("validity_mask", None))
+
+
+def wrong_stacks(stacks: Any, steps: Any) -> float:
+    expected = (np.asarray(steps).reshape(-1, 1) + np.arange(-3, 1)).clip(0)
+    return float((np.asarray(stacks) != expected).any(1).mean())
