@@ -1,8 +1,7 @@
-"""The throughput of one Ray actor, on a local Ray that this starts and stops."""
+"""The throughput of one Ray actor."""
 
 from __future__ import annotations
 
-import os
 from functools import partial
 from typing import Any
 
@@ -11,16 +10,13 @@ from torchrl.data import LazyTensorStorage, RayReplayBuffer
 import trajsampling as ts
 
 from .jobs import Results, sequence
+from .local_ray import local_ray
 from .timing import Contender, race
 from .workload import BATCH, Stream, wrong_in
 
 
 def ray_actor(peers: Any) -> Results:
-    os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
-    import ray
-
-    ray.init(address="local", num_cpus=2, include_dashboard=False, log_to_driver=False)
-    try:
+    with local_ray():
         rb = RayReplayBuffer(
             replay_buffer_cls=ts.ReplayBuffer,
             storage=partial(LazyTensorStorage, 10**6),
@@ -36,5 +32,3 @@ def ray_actor(peers: Any) -> Results:
         }
         yield "One Ray actor", race(contenders, turn=0.1)
         rb.close()
-    finally:
-        ray.shutdown()

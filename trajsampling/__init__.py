@@ -1,7 +1,7 @@
 """Exact windows of steps from a TorchRL replay buffer, whatever order they were written in."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+import importlib as _importlib
+import typing as _typing
 
 from . import toy
 from ._audit import AuditReport, audit
@@ -17,7 +17,7 @@ from ._slices import SliceSampler, SliceSamplerWithoutReplacement
 from ._steps import Goal, NStep, Transition
 from ._units import Anchors, SampleUnit, Window
 
-if TYPE_CHECKING:
+if _typing.TYPE_CHECKING:
     from . import plot
 
 __version__ = "0.1.0"
@@ -50,7 +50,7 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> _typing.Any:
     if name == "plot":  # On first use, so that collectors' workers never import matplotlib.
-        return importlib.import_module(".plot", __name__)
+        return _importlib.import_module(".plot", __name__)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -89,7 +89,7 @@ class ReplayBuffer(_torchrl.BufferBase):
             if not isinstance(sample_unit, SampleUnit):
                 raise TypeError(
                     f"sample_unit must be an instance of ts.SampleUnit, not {sample_unit!r}. In "
-                    "place of TorchRL's units, use ts.Transition(), ts.Sequence(...) or ts.Goal(...)."
+                    "place of TorchRL's units, use ts.Transition, ts.Sequence or ts.Goal."
                 )
             _checks.window(
                 sum(_checks.integer(n, getattr(sample_unit, n), 0) for n in ("history", "future"))
@@ -357,7 +357,7 @@ class ReplayBuffer(_torchrl.BufferBase):
         self._ensure_ready()
         if self._drawer is None:
             return super().wait_until_sampleable(min_items, timeout, cancel_event)
-        # Polling, because a process that is killed while it waits on a condition blocks all writers.
+        # Polling, because a process killed while it waits on a condition blocks all writers.
         deadline = (
             np.inf if timeout is None else time.monotonic() + _checks.number("timeout", timeout)
         )

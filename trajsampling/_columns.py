@@ -7,7 +7,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from tensordict import NestedKey, NonTensorStack, TensorDict, TensorDictBase, is_non_tensor
+from tensordict import (
+    NestedKey,
+    NonTensorData,
+    NonTensorStack,
+    TensorDict,
+    TensorDictBase,
+    is_non_tensor,
+)
 
 from . import _torchrl
 from ._arrays import Array
@@ -57,6 +64,10 @@ def _objects(value: Any, ndim: int) -> Array:
     return np.fromiter(items, object, len(items))
 
 
+def _non_tensor(objects: Array) -> NonTensorStack:
+    return NonTensorStack(*map(_non_tensor if objects.ndim > 1 else NonTensorData, objects))
+
+
 def flatten(data: TensorDictBase) -> tuple[Entries, Groups]:
     """The leaves of a write, with one record per row."""
     groups: Groups = {}
@@ -78,7 +89,7 @@ def nest(
     for key, value in entries.items():
         if type(value) is np.ndarray:
             if value.dtype.hasobject:
-                value = NonTensorStack.from_list(value.tolist(), ndim=len(shape))
+                value = _non_tensor(value)
             else:
                 value = torch.from_numpy(value)
         if type(key) is str:
@@ -118,6 +129,11 @@ def fingerprint(contents: TensorDictBase) -> list[int]:
     return marks
 
 
+def _viewable(leaf: torch.Tensor) -> bool:
+    in_numpy = not leaf.is_floating_point() or leaf.dtype in (torch.half, torch.float, torch.double)
+    return in_numpy and leaf.is_cpu and leaf.is_contiguous() and not leaf.requires_grad
+
+
 class Columns:
     """Slot ``t * width + e`` is environment ``e`` at time ``t``; a 1-D storage has width 1.
 
@@ -146,8 +162,7 @@ class Columns:
         self.views = {
             key: leaf.numpy().reshape(self.capacity, *self.shapes[key])
             for key, leaf in self.tensors.items()
-            if leaf.is_cpu and leaf.is_contiguous() and not leaf.requires_grad
-            if not leaf.is_floating_point() or leaf.dtype in (torch.half, torch.float, torch.double)
+            if _viewable(leaf)
         }
 
     def coordinates(self, slots: Array, device: torch.device) -> tuple[torch.Tensor, ...]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import json
 import math
+import pickletools
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -81,10 +82,6 @@ def rows_written(storage: TensorStorage) -> int:
     return max((getattr(writer, "_write_count", 0) for writer in writers), default=0)
 
 
-def cursor(writer: RoundRobinWriter) -> int:
-    return writer._cursor
-
-
 def advance(writer: RoundRobinWriter, to: int, rows: int) -> None:
     writer._cursor = to
     writer._write_count += rows
@@ -146,6 +143,8 @@ def saved_in_folder(folder: Path) -> Saved:
                 if size and file.stat().st_size < size:
                     raise ValueError(f"{file.name} is truncated")
     read("buffer_metadata.json")
+    if (prefetch := folder / "prefetch.pkl").exists():
+        list(pickletools.genops(prefetch.read_bytes()))  # Parses it without running it.
     writer = read("writer/metadata.json") if (folder / "writer").exists() else {}
     length, masses = read("storage/storage_metadata.json")["len"], None
     if (folder / "sampler/sumtree.memmap").exists():

@@ -40,6 +40,13 @@ class Write:
                 "With traj_key=None, rows from different processes cannot be told apart. Pass "
                 "source=, name a source_key, or keep the trajectory ids."
             )
+        if records.shared and (
+            local := [k for k, v in self.entries.items() if not torch.is_tensor(v)]
+        ):
+            raise TypeError(
+                f"Other processes cannot see the non-tensor entries {local}. Encode them as "
+                "tensors, or exclude them with an inverse transform."
+            )
         self.lanes = np.arange(rows).repeat(data.batch_size.numel() // rows)
 
     def append(self, *, use_priority: bool) -> tuple[Array, int, int]:
@@ -185,14 +192,11 @@ class Write:
 
     def _allocate(self, entries: Entries, width: int) -> None:
         records = self.records
-        first = {
-            key: value[[0] * width].contiguous()
-            if isinstance(value, torch.Tensor)
-            else value[[0] * width]
-            for key, value in entries.items()
-        }
-        device = next(value.device for value in first.values() if isinstance(value, torch.Tensor))
-        example = nest(first, (width,), self.groups, None).to(device)
+        tensors = {k: v[[0] * width].contiguous() for k, v in entries.items() if torch.is_tensor(v)}
+        device = next(value.device for value in tensors.values())
+        example = nest(tensors, (width,), self.groups, None).to(device)
+        for key in entries.keys() - tensors.keys():
+            example.set_non_tensor(key, entries[key][0])
         _torchrl.allocate(records.storage, example if records.storage.ndim == 2 else example[0])
         if records.shared:
             _torchrl.share_storage(records.storage)

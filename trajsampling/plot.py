@@ -16,6 +16,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import to_rgb
 from matplotlib.patches import Patch, Rectangle
 from matplotlib.ticker import MaxNLocator
+from matplotlib.transforms import offset_copy
 from tensordict import NestedKey, TensorDictBase
 
 from ._arrays import Array
@@ -148,7 +149,7 @@ def windows(
     ax = _strip(
         ax, ids, None if step_key is None else grid(step_key), everything, valid, ~learning, marked
     )
-    ax.set(xlabel="position")
+    ax.set_xlabel("position", loc="left")
     ax.set(ylabel="window") if batch.ndim == 2 else ax.set(yticks=[])
     kinds: dict[str, tuple[Array, dict[str, Any]]] = {
         "anchor": (marked, {"facecolor": _COLOURS[0], "edgecolor": "black", "linewidth": 2}),
@@ -160,10 +161,13 @@ def windows(
     ]:
         ax.legend(
             handles=handles,
-            loc="lower right",
-            bbox_to_anchor=(1, 1),
+            loc="upper right",
+            bbox_to_anchor=(1, 0),
+            bbox_transform=offset_copy(ax.transAxes, ax.figure, y=-0.2),  # type: ignore[arg-type]
             ncols=3,
             frameon=False,
+            columnspacing=1,
+            handlelength=1.2,
             fontsize=8,
             borderpad=0,
         )

@@ -1,0 +1,38 @@
+PYTHON ?= python3
+BIN := .venv/bin
+SPHINX := $(BIN)/sphinx-build -c . docs build/html -d build/doctrees -W --keep-going
+
+.PHONY: docs page test test-long test-install lint bench
+
+docs: .venv/installed
+	rm -rf build/html build/doctrees docs/examples docs/backreferences
+	$(SPHINX)
+	@echo "Open file://$(CURDIR)/build/html/index.html"
+
+# After `make docs`: rebuild what has changed, and run only the gallery scripts that match PAGE.
+page: .venv/installed
+	$(SPHINX) -D sphinx_gallery_conf.filename_pattern='$(or $(PAGE),^$$)'
+	@echo "Open file://$(CURDIR)/build/html/index.html"
+
+test: .venv/installed
+	$(BIN)/pytest -n 2 -m "not install"
+
+test-long: .venv/installed
+	$(BIN)/pytest --hypothesis-profile long tests/test_stateful.py
+
+test-install: .venv/installed
+	$(BIN)/pytest -m install
+
+lint: .venv/installed
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+bench: .venv/installed
+	$(BIN)/pip install --quiet -e ".[bench]"
+	$(BIN)/python -m benchmarks $(JOBS)
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -e ".[test]"
+	touch $@

@@ -1,0 +1,79 @@
+"""Sphinx configuration. Build with ``make docs``."""
+
+import os
+import re
+import sys
+import warnings
+from pathlib import Path
+from typing import Any
+
+os.environ.update(
+    RL_LOGGING_LEVEL="WARNING", SDL_VIDEODRIVER="dummy", PYGAME_HIDE_SUPPORT_PROMPT="1"
+)
+sys.path.insert(0, str(Path(__file__).parent / "docs/_ext"))
+warnings.filterwarnings("ignore", category=DeprecationWarning)
+warnings.filterwarnings("ignore", category=FutureWarning)
+
+project = html_title = "trajsampling"
+copyright = "2026, the trajsampling authors"
+
+extensions = [
+    "myst_parser",
+    "sphinx.ext.autodoc",
+    "sphinx.ext.napoleon",
+    "sphinx_copybutton",
+    "sphinx_design",
+    "sphinx_gallery.gen_gallery",
+    "explorers",
+    "benchmark",
+]
+exclude_patterns = ["_ext", "_static", "backreferences"]
+myst_enable_extensions = ["colon_fence"]
+myst_heading_anchors = 3
+autodoc_typehints = "none"
+autodoc_member_order = "bysource"
+autodoc_inherit_docstrings = False
+add_module_names = False
+maximum_signature_line_length = 70
+toc_object_entries_show_parents = "hide"
+
+html_theme = "furo"
+html_static_path = ["docs/_static"]
+html_css_files = ["site.css"]
+html_js_files = [("explorers.js", {"defer": "defer"})]
+html_favicon = "docs/_static/icon.svg"
+html_copy_source = False
+pygments_style, pygments_dark_style = "default", "github-dark"
+copybutton_selector = "div:not(.highlight-text, .highlight-none) > div.highlight > pre"
+copybutton_prompt_text = r">>> |\.\.\. ?"
+copybutton_prompt_is_regexp = True
+
+sphinx_gallery_conf = {
+    "examples_dirs": "../gallery",
+    "gallery_dirs": "examples",
+    "filename_pattern": r"\.py$",
+    "run_stale_examples": True,  # Its cache would keep an example green after the package changed.
+    "abort_on_example_error": True,
+    "within_subsection_order": "FileNameSortKey",
+    "capture_repr": (),
+    "remove_config_comments": True,
+    "write_computation_times": False,
+    "min_reported_time": 10,
+    "download_all_examples": False,
+    "show_signature": False,
+    "image_srcset": ["2x"],
+    "thumbnail_size": (480, 300),
+    "doc_module": ("trajsampling",),
+    "backreferences_dir": "backreferences",
+    "reference_url": {"trajsampling": None},
+}
+
+
+def hide_expectations(app: Any, name: str, source: list[str]) -> None:
+    """A gallery page shows each cell's real output, so its ``#>`` lines would be a repeat."""
+    if name.startswith("examples/"):
+        source[0] = re.sub(r"(?m)^ +#>.*\n", "", source[0])
+
+
+def setup(app: Any) -> None:
+    app.connect("source-read", hide_expectations)

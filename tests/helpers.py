@@ -1,0 +1,84 @@
+"""Small things that many tests need."""
+
+from collections import Counter
+from functools import partial
+
+import torch
+from scipy.stats import chisquare
+from torchrl.collectors import Collector
+from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
+from torchrl.envs import Compose, GymEnv, SerialEnv, TransformedEnv
+
+import trajsampling as ts
+from trajsampling import _places
+
+IDS = ("collector", "traj_ids")
+
+
+def buffer(*writes, size=100, ndim=1, stock=False, **options):
+    make = TensorDictReplayBuffer if stock else ts.ReplayBuffer
+    rb = make(storage=LazyTensorStorage(size, ndim=ndim), **options)
+    for data in writes:
+        rb.extend(data.clone())
+    return rb
+
+
+def windows(*writes, unit=None, **options):
+    """Every window of this unit, spelled, in the order of its anchor's slot."""
+    unit = unit or ts.Trajectory(partial=True, layout="batch_time")
+    rb = buffer(
+        *writes, sampler=ts.SamplerWithoutReplacement(shuffle=False), sample_unit=unit, **options
+    )
+    return spelled(rb.sample(1000))
+
+
+def spelled(batch):
+    return ts.toy.spell(batch).split("\n")
+
+
+def runs(rb):
+    """The buffer's runs, spelled and sorted."""
+    with rb._current() as records:
+        heads = _places.runs(records.layout)
+        slots = [
+            records.layout.pool[p : p + n + 1]
+            for p, n in zip(heads.position, heads.after, strict=True)
+        ]
+    return sorted(ts.toy.spell(rb.storage[:].reshape(-1)[s.tolist()]) for s in slots)
+
+
+def assert_follows(draws, law):
+    """A chi-square test of `draws` against `law`, a dict of weights."""
+    counts = Counter(torch.as_tensor(draws).flatten().tolist())
+    assert set(counts) <= {value for value, weight in law.items() if weight}
+    values = [value for value, weight in law.items() if weight]
+    scale = counts.total() / sum(law.values())
+    assert min(law[value] for value in values) * scale >= 10, "too few draws to tell"
+    assert chisquare([counts[v] for v in values], [law[v] * scale for v in values]).pvalue > 1e-4
+
+
+def cartpoles(count=4, *transforms):
+    env = SerialEnv(count, partial(GymEnv, "CartPole-v1")) if count else GymEnv("CartPole-v1")
+    env = TransformedEnv(env, Compose(*transforms))
+    env.set_seed(0)
+    return env
+
+
+def collect(env, frames=64, batches=6, policy=None, **options):
+    collector = Collector(
+        env, policy, frames_per_batch=frames, total_frames=frames * batches, **options
+    )
+    data = [batch if batch is None else batch.clone() for batch in collector]
+    collector.shutdown()
+    return data
+
+
+def broken(batch):
+    """Windows in which a valid step does not start where the one before it ended."""
+    follows = (batch["next", "observation"][:, :-1] == batch["observation"][:, 1:]).all(-1)
+    valid = batch["validity_mask"]
+    return (~follows & valid[:, :-1] & valid[:, 1:]).any(1)
+
+
+def sequence(length=8, **options):
+    return ts.Sequence(length, layout="batch_time", **options)

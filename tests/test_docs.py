@@ -1,0 +1,162 @@
+import ast
+import doctest
+import importlib
+import inspect
+import pkgutil
+import subprocess
+
+import pytest
+
+import trajsampling as ts
+from benchmarks.local_ray import offline_environment
+
+from . import runners
+from .runners import PAGES, ROOT, SCRIPTS
+
+MODULES = [
+    importlib.import_module(f"trajsampling.{m.name}") for m in pkgutil.iter_modules(ts.__path__)
+]
+DOCSTRINGS = [test for module in MODULES for test in runners.docstring_tests(module)]
+INSTALL = "pip install ."  # test_install.py runs it
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_page(page):
+    cells, commands = runners.fences(page)
+    for command in commands:  # CI runs the targets themselves.
+        words = command.split()
+        assert command == INSTALL or words[0] == "make"
+        assert (
+            command == INSTALL
+            or not subprocess.run([*words, "-n"], cwd=ROOT, capture_output=True).returncode
+        )
+    if page.parent.name == "recipes" and page.stem != "index":
+        assert len(cells) == 1, "a recipe is one block"
+    with offline_environment():
+        (runners.run_alone if page.parent.name in ("recipes", ROOT.name) else runners.run_cells)(
+            cells
+        )
+
+
+@pytest.mark.parametrize("script", SCRIPTS, ids=lambda script: script.stem)
+def test_gallery(script):
+    cells = runners.cells_of(script)
+    assert any(expected for _, expected in cells), "a page must show a checked output"
+    runners.run_cells(cells)
+
+
+@pytest.mark.parametrize("test", DOCSTRINGS, ids=lambda test: test.name)
+def test_docstring(test):
+    runners.run_docstring(test)
+
+
+@pytest.mark.parametrize("run", [runners.run_cells, runners.run_alone])
+def test_the_page_runners_can_fail(run, tmp_path):
+    def check(text):
+        (tmp_path / "page.md").write_text(text)
+        run(runners.fences(tmp_path / "page.md")[0])
+
+    check("```python\nprint(1 + 1)\n```\n\n```text\n2\n```")
+    for wrong in ("```python\nprint(1 + 1)\n```\n\n```text\n3\n```", "```python\nprint(2)\n```"):
+        with pytest.raises(AssertionError, match="printed something else"):
+            check(wrong)
+    for hidden in (
+        "```py\n1\n```",
+        "```pycon\n>>> 1\n```",
+        "```text\n2\n```",
+        "    1",
+        "```{code-block} python\n1\n```",
+    ):
+        with pytest.raises(AssertionError, match="no test runs"):
+            check(hidden)
+
+
+def test_the_gallery_runner_can_fail_and_keeps_no_cache(tmp_path, monkeypatch):
+    def check(body):
+        (tmp_path / "page.py").write_text(f'"""Title"""\n\nimport trajsampling as ts\n{body}\n')
+        runners.run_cells(runners.cells_of(tmp_path / "page.py"))
+
+    right = "print(ts.toy.spell(ts.toy.episodes(1)))\n#> a0"
+    check(right)
+    for wrong in (
+        right + " a1",
+        "print(1)",
+        "import warnings; warnings.warn('seen')",
+        "# %%\n# >>> 1",
+    ):
+        with pytest.raises(AssertionError):
+            check(wrong)
+    monkeypatch.setattr(ts.toy, "spell", lambda batch: "broken")
+    with pytest.raises(AssertionError):
+        check(right)
+
+
+@pytest.mark.parametrize("text", [">>> 1 + 1\n3", ">>> 1 + 1  # doctest: +SKIP\n3"])
+def test_the_docstring_runner_can_fail(text):
+    with pytest.raises(AssertionError):
+        runners.run_docstring(doctest.DocTestParser().get_doctest(text, {}, "wrong", None, 0))
+
+
+def public_api():
+    """Every documented name with its options."""
+    found = [
+        (name, getattr(module, name)) for module in (ts, ts.plot, ts.toy) for name in module.__all__
+    ]
+    for _, cls in list(found):
+        if inspect.isclass(cls):
+            documented = {
+                name: getattr(cls, name) for name, member in vars(cls).items() if member.__doc__
+            }
+            found += [
+                (n, m)
+                for n, m in documented.items()
+                if n[0] != "_" and (callable(m) or isinstance(m, property))
+            ]
+    for name, member in found:
+        if name in ("Anchors", "AuditReport", "Window") or not callable(
+            member
+        ):  # Never called by users.
+            yield name, []
+        else:
+            signature = inspect.signature(member.__init__ if inspect.isclass(member) else member)
+            options = signature.parameters.values()
+            yield name, [p for p in options if p.name != "self" and "VAR" not in p.kind.name]
+
+
+def unexampled(sources):
+    nodes = [node for source in sources for node in ast.walk(ast.parse(source))]
+
+    def name_of(node):
+        return (
+            getattr(node, "attr", None) or getattr(node, "id", None) or getattr(node, "name", None)
+        )
+
+    names, missing = set(map(name_of, nodes)), []
+    for name, options in public_api():
+        calls = [
+            node for node in nodes if isinstance(node, ast.Call) and name_of(node.func) == name
+        ]
+        given = {keyword.arg for call in calls for keyword in call.keywords}
+        positions = 99 if name == "expand" else max((len(call.args) for call in calls), default=0)
+        missing += [name] * (name not in names)
+        for number, option in enumerate(options):
+            if option.name not in given and (
+                option.kind is option.KEYWORD_ONLY or number >= positions
+            ):
+                missing.append(f"{name}({option.name})")
+    return missing
+
+
+def test_every_public_name_and_option_is_in_an_executed_example():
+    cells = [cell for page in PAGES for cell in runners.fences(page)[0]]
+    cells += [cell for script in SCRIPTS for cell in runners.cells_of(script)]
+    sources = [code for code, _ in cells] + [e.source for test in DOCSTRINGS for e in test.examples]
+    assert unexampled(sources) == []
+    assert "Sequence(dilation)" in unexampled(
+        source for source in sources if "dilation" not in source
+    )
+
+
+def test_the_reference_lists_every_public_name():
+    text = "".join(page.read_text() for page in PAGES if page.parent.name == "reference")
+    assert [name for name in ts.__all__ if f":: trajsampling.{name}\n" not in text] == []
