@@ -15,7 +15,7 @@ page: .venv/installed
 	@echo "Open file://$(CURDIR)/build/html/index.html"
 
 test: .venv/installed
-	$(BIN)/pytest -n 2 -m "not install"
+	$(BIN)/pytest -n 2 --dist loadgroup -m "not install"
 
 test-long: .venv/installed
 	$(BIN)/pytest --hypothesis-profile long tests/test_stateful.py

@@ -70,9 +70,9 @@ sphinx_gallery_conf = {
 
 
 def hide_expectations(app: Any, name: str, source: list[str]) -> None:
-    """A gallery page shows each cell's real output, so its ``#>`` lines would be a repeat."""
+    """A gallery page shows each cell's real output, so its ``# >`` lines would be a repeat."""
     if name.startswith("examples/"):
-        source[0] = re.sub(r"(?m)^ +#>.*\n", "", source[0])
+        source[0] = re.sub(r"(?m)^ +# >.*\n", "", source[0])
 
 
 def setup(app: Any) -> None:

@@ -1,7 +1,7 @@
 """Runs the examples in Markdown pages, gallery scripts and docstrings, and compares their output.
 
 A page's ``python`` fence must print what the ``text`` fence right after it holds, or nothing if
-there is none. A gallery cell must print its ``#>`` comments. Nothing is cached.
+there is none. A gallery cell must print its ``# >`` comments. Nothing is cached.
 """
 
 import contextlib
@@ -62,7 +62,7 @@ def cells_of(script):
     cells = []
     for block in split_code_and_text_blocks(script)[1]:
         if block.type == "code":
-            expected = [line[3:] for line in block.content.splitlines() if line.startswith("#>")]
+            expected = [line[4:] for line in block.content.splitlines() if line.startswith("# >")]
             cells.append((block.content, "\n".join(expected)))
         else:
             assert not shows_code(block.content), f"{script}: no test runs code in a text cell"

@@ -76,7 +76,7 @@ def test_the_gallery_runner_can_fail_and_keeps_no_cache(tmp_path, monkeypatch):
         (tmp_path / "page.py").write_text(f'"""Title"""\n\nimport trajsampling as ts\n{body}\n')
         runners.run_cells(runners.cells_of(tmp_path / "page.py"))
 
-    right = "print(ts.toy.spell(ts.toy.episodes(1)))\n#> a0"
+    right = "print(ts.toy.spell(ts.toy.episodes(1)))\n# > a0"
     check(right)
     for wrong in (
         right + " a1",

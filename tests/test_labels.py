@@ -203,8 +203,9 @@ def test_nested_keys_groups_and_extra_reward_dimensions():
     assert whole["next", "done"].flatten().tolist() == [False, False, True]
 
 
-@pytest.mark.parametrize("storage", [LazyTensorStorage, LazyMemmapStorage])
-@pytest.mark.parametrize("ndim", [1, 2])
+@pytest.mark.parametrize(
+    ("storage", "ndim"), [(LazyTensorStorage, 1), (LazyTensorStorage, 2), (LazyMemmapStorage, 1)]
+)
 def test_non_tensor_entries_travel_with_their_records(storage, ndim, tmp_path):
     data = environments([2, 4], [6])
     data["note"] = NonTensorStack.from_list(
@@ -216,8 +217,9 @@ def test_non_tensor_entries_travel_with_their_records(storage, ndim, tmp_path):
     rb.extend(data[:, :3]), rb.extend(data[:, 3:])
     rb.dumps(tmp_path), loaded.loads(tmp_path)
     loaded.extend(data[:, :2], source="again")
-    with pytest.raises(TypeError, match="Other processes cannot see"):
-        buffer(data, shared=True)
+    for refusing in (buffer(shared=True), ts.ReplayBuffer(storage=LazyMemmapStorage(12, ndim=2))):
+        with pytest.raises(TypeError, match="non-tensor entries.*note"):
+            refusing.extend(data)
     for batch in (rb.sample(20), loaded.sample(20)):
         words = [line.split() for line in ts.toy.spell(batch.exclude("validity_mask")).split("\n")]
         assert batch.get("note").tolist() == words

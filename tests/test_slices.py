@@ -83,5 +83,5 @@ def test_bad_arguments():
         ts.SliceSampler()
     with pytest.raises(ValueError, match="multiple of 3"):
         buffer(episodes(5), sampler=ts.SliceSampler(slice_len=3)).sample(4)
-    with pytest.raises(RuntimeError, match="slice of 6.*longest run has 5"):
+    with pytest.raises(RuntimeError, match="needs 6 consecutive.*longest run has 5"):
         buffer(episodes(5), sampler=ts.SliceSampler(slice_len=6)).sample(6)

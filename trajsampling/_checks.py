@@ -1,4 +1,4 @@
-"""Checks of constructor arguments."""
+"""Checking and showing constructor arguments."""
 
 from __future__ import annotations
 
@@ -10,6 +10,11 @@ from typing import Any
 from tensordict import NestedKey, unravel_key
 
 LONGEST_WINDOW = 2**24
+
+
+def spelled_out(instance: object) -> str:
+    shown = (f"{name}={value!r}" for name, value in vars(instance).items() if name[0] != "_")
+    return f"{type(instance).__name__}({', '.join(shown)})"
 
 
 def integer(name: str, value: Any, minimum: int) -> int:

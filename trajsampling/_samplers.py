@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from . import _torchrl
+from . import _checks, _torchrl
 from ._arrays import Array
 from ._dispatch import VARIANTS, Dispatch, check_replacement
 from ._eligible import Eligible
@@ -34,8 +34,7 @@ class WindowSampler(_torchrl.SamplerBase, metaclass=Dispatch):
         return super().__getstate__() | {"_cache": {}}
 
     def __repr__(self) -> str:
-        shown = (f"{name}={value!r}" for name, value in vars(self).items() if name[0] != "_")
-        return f"{type(self).__name__}({', '.join(shown)})"
+        return _checks.spelled_out(self)
 
     def _bind(self, records: Records) -> None:
         """Called when a buffer adopts this sampler."""

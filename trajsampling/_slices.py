@@ -29,8 +29,9 @@ class _Slice(SampleUnit):
         _checks.window(length)
         self._length, self._strict, self._per_run, self.future = length, strict, per_run, length - 1
 
-    def __repr__(self) -> str:
-        return f"a slice of {self._length}"
+    def _needs(self, frames: int) -> str:
+        stacking = f", after {frames} more for stacking" if frames else ""
+        return f"{self._length if self._strict else 1} consecutive stored steps{stacking}"
 
     def _admits(self, at: Places, frames: int) -> Array:
         fits, leads = super()._admits(at, frames), at.leads(frames)

@@ -156,5 +156,4 @@ class SampleUnit:
         )
 
     def __repr__(self) -> str:
-        shown = (f"{name}={value!r}" for name, value in vars(self).items() if name[0] != "_")
-        return f"{type(self).__name__}({', '.join(shown)})"
+        return _checks.spelled_out(self)

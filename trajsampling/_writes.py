@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from tensordict import NestedKey, TensorDictBase
+from torchrl.data import LazyMemmapStorage
 
 from . import _torchrl
 from ._arrays import Array, changes
@@ -40,13 +41,15 @@ class Write:
                 "With traj_key=None, rows from different processes cannot be told apart. Pass "
                 "source=, name a source_key, or keep the trajectory ids."
             )
-        if records.shared and (
-            local := [k for k, v in self.entries.items() if not torch.is_tensor(v)]
-        ):
-            raise TypeError(
-                f"Other processes cannot see the non-tensor entries {local}. Encode them as "
-                "tensors, or exclude them with an inverse transform."
-            )
+        mapped_2d = records.storage.ndim == 2 and isinstance(records.storage, LazyMemmapStorage)
+        if records.shared or mapped_2d:
+            if objects := [
+                key for key, value in self.entries.items() if not torch.is_tensor(value)
+            ]:
+                raise TypeError(
+                    f"A shared or 2-D memmap storage cannot keep the non-tensor entries {objects}. "
+                    "Encode them as tensors, or exclude them with an inverse transform."
+                )
         self.lanes = np.arange(rows).repeat(data.batch_size.numel() // rows)
 
     def append(self, *, use_priority: bool) -> tuple[Array, int, int]:
