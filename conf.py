@@ -1,11 +1,14 @@
 """Sphinx configuration. Build with ``make docs``."""
 
+import inspect
 import os
 import re
 import sys
 import warnings
 from pathlib import Path
 from typing import Any
+
+from sphinx.util.inspect import stringify_signature
 
 os.environ.update(
     RL_LOGGING_LEVEL="WARNING", SDL_VIDEODRIVER="dummy", PYGAME_HIDE_SUPPORT_PROMPT="1"
@@ -34,7 +37,6 @@ autodoc_typehints = "none"
 autodoc_member_order = "bysource"
 autodoc_inherit_docstrings = False
 add_module_names = False
-maximum_signature_line_length = 70
 toc_object_entries_show_parents = "hide"
 
 html_theme = "furo"
@@ -42,7 +44,8 @@ html_static_path = ["docs/_static"]
 html_css_files = ["site.css"]
 html_js_files = [("explorers.js", {"defer": "defer"})]
 html_favicon = "docs/_static/icon.svg"
-html_copy_source = False
+html_copy_source = html_domain_indices = False
+html_show_search_summary = False  # It fetches pages, which a browser refuses for local files.
 pygments_style, pygments_dark_style = "default", "github-dark"
 copybutton_selector = "div:not(.highlight-text, .highlight-none) > div.highlight > pre"
 copybutton_prompt_text = r">>> |\.\.\. ?"
@@ -75,5 +78,18 @@ def hide_expectations(app: Any, name: str, source: list[str]) -> None:
         source[0] = re.sub(r"(?m)^ +# >.*\n", "", source[0])
 
 
+def own_signature(app: Any, what: str, name: str, cls: Any, *rest: Any) -> tuple[str, None] | None:
+    """Show a class's ``__init__``, not its metaclass's ``*args, **kwargs``."""
+    if what != "class":
+        return None
+    if name.endswith(("Anchors", "Window", "AuditReport")) or cls.__init__ is object.__init__:
+        return "", None  # Users get these; they do not build them.
+    options = list(inspect.signature(cls.__init__).parameters.values())[1:]
+    return stringify_signature(inspect.Signature(options), show_annotation=False).replace(
+        "Ellipsis", "..."
+    ), None
+
+
 def setup(app: Any) -> None:
+    app.connect("autodoc-process-signature", own_signature)
     app.connect("source-read", hide_expectations)

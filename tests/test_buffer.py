@@ -124,6 +124,12 @@ def test_any_batch_shape_is_written_and_the_callers_data_is_left_alone():
     assert rb.add(episodes(1, first_id=9)[0]) == 12
 
 
+def test_a_large_storage_reads_the_same_records():
+    data = episodes(50).set("wide", torch.rand(50, 2, 16))
+    batch = buffer(data, size=200_000, sample_unit=sequence()).sample(20)
+    assert torch.equal(batch["wide"], data["wide"][batch["index"]])
+
+
 def test_a_key_may_appear_later():
     later = episodes(1, first_id=1).set("value", torch.ones(1, 2))
     assert buffer(episodes(1), later)[:]["value"].tolist() == [[0, 0], [1, 1]]

@@ -151,7 +151,7 @@ def test_every_public_name_and_option_is_in_an_executed_example():
     cells = [cell for page in PAGES for cell in runners.fences(page)[0]]
     cells += [cell for script in SCRIPTS for cell in runners.cells_of(script)]
     sources = [code for code, _ in cells] + [e.source for test in DOCSTRINGS for e in test.examples]
-    assert unexampled(sources) == []
+    assert not unexampled(sources), ", ".join(unexampled(sources))
     assert "Sequence(dilation)" in unexampled(
         source for source in sources if "dilation" not in source
     )

@@ -53,7 +53,7 @@ def vectors(padding):
 
 
 def assert_as_the_policy_saw(rb, writes, key, count=400):
-    """Each record carries its number, so that its stacks can be looked up in the collector's data."""
+    """Each record carries its number, by which its stacks are found in the collector's data."""
     seen = torch.cat([data.reshape(-1) for data in writes])
     seen["number"] = seen["next", "number"] = torch.arange(len(seen))
     for data, part in zip(writes, seen.split([data.numel() for data in writes]), strict=True):

@@ -122,6 +122,12 @@ def test_assigning_a_record_relabels_its_slot():
     assert runs(rb) == ["a0 a1", "b0", "c0 c1"]
 
 
+def test_records_may_be_moved_within_the_storage():
+    rb = buffer(episodes(4), episodes(1, first_id=1), size=5)
+    rb.extend(rb[1:4], source="copy")
+    assert runs(rb) == ["a1 a2 a3", "a3", "b0"]
+
+
 def test_updating_other_columns_leaves_the_index_alone():
     rb = buffer(episodes(4).exclude(*COUNTS))
     version = rb._records.layout.version

@@ -1,4 +1,4 @@
-"""The built site, in headless Chromium. Set TRAJSAMPLING_SITE to test a site that is already built."""
+"""The site, in headless Chromium. Set TRAJSAMPLING_SITE to test one that is already built."""
 
 import ast
 import json
@@ -82,7 +82,7 @@ def test_every_page_fits_a_phone_and_has_no_broken_link_or_image(site, visit):
         assert page.evaluate("document.documentElement.scrollWidth") <= 375, file
         ids[file] = set(page.evaluate("[...document.querySelectorAll('[id]')].map(e => e.id)"))
         links |= set(page.evaluate("[...document.links].map(a => a.href)"))
-        bad = "[...document.images].filter(i => !i.naturalWidth || (!i.alt && !i.src.includes('thumb')))"
+        bad = "[...document.images].filter(i => !i.naturalWidth || !(i.alt || /thumb/.test(i.src)))"
         assert page.evaluate(f"{bad}.map(i => i.src)") == []
     assert len(ids) > 50
     for link in map(urlsplit, links):

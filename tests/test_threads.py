@@ -65,7 +65,7 @@ def test_a_writer_beside_a_sampler(way, prefetch):
 @pytest.mark.parametrize("stock", [False, True])
 @pytest.mark.parametrize("moment", ["plan", "commit"])
 def test_a_write_in_the_middle_of_a_rebuild(stock, moment, monkeypatch):
-    """The write goes straight to the storage, since through the buffer it would wait for the lock."""
+    """It goes straight to the storage: through the buffer it would wait for the lock."""
     rb = buffer(
         episodes(6), size=6, stock=stock, sampler=ts.GeometricTrajectoryWindowSampler(1, 0, 0.0)
     )

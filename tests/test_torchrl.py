@@ -99,6 +99,17 @@ def test_generator_unit_and_rehearsal():
     assert torch.equal(data["step_count"][:, 0], info["index"]) and not rb.sampler.ran_out
 
 
+@pytest.mark.parametrize("ndim", [1, 2])
+@pytest.mark.parametrize("options", [{}, {"wait": True}])
+def test_samples_are_counted_on_the_short_path_as_on_torchrls(options, ndim):
+    rb = buffer(episodes(5), ndim=ndim)
+    rb.sample(3, **options), rb.sample(4, **options)
+    assert (rb.stats()["sample_calls"], rb.stats()["samples_returned"]) == (2, 7)
+    rb.shutdown()
+    with pytest.raises(RuntimeError, match="shut down"):
+        rb.sample(1, **options)
+
+
 def test_the_prefetch_queue():
     rb = buffer(episodes(50), batch_size=4, prefetch=3)
     assert rb._next_prefetched() is None

@@ -134,6 +134,9 @@ class ReplayBuffer(_torchrl.BufferBase):
             records.share()
         self._records: Records = records
         self._drawer: WindowSampler | None = drawer
+        anchors = drawer.sampler if isinstance(drawer, Borrowed) else drawer
+        self._prioritized = isinstance(anchors, (PrioritizedSampler, torchrl.PrioritizedSampler))
+        self._stamped = self._prioritized or writer.tracks_generations
 
     @contextmanager
     def _current(self) -> Iterator[Records]:
@@ -330,15 +333,15 @@ class ReplayBuffer(_torchrl.BufferBase):
         records.generator = _torchrl.generator_of(self)
         window = drawer._window(records, self._unit, batch_size)
         entries, slots, columns = window._entries, window._slots, records.columns
-        entries["index"] = records.index(slots)
-        entries["anchor_index"] = records.index(window._spread(window._anchors))
-        if self._prioritized or self.writer.tracks_generations:
+        window._put("index", records.pairs(slots))
+        window._put("anchor_index", records.pairs(window._spread(window._anchors)))
+        if self._stamped:
             where = slots.numpy(force=True) if isinstance(slots, torch.Tensor) else slots
             window._put("index_generation", records.layout.generation[where].astype(np.int64))
         timed = slots.ndim == 2
         batch = nest(entries, tuple(slots.shape), columns.groups, columns.contents.device, timed)
         info = {key: value for key, value in _torchrl.children(batch) if key in _INFO}
-        if isinstance(drawer, SamplerWithoutReplacement):
+        if drawer._epoch:
             info["epoch"] = drawer._epoch
         return batch, info
 
@@ -396,13 +399,6 @@ class ReplayBuffer(_torchrl.BufferBase):
                 return
 
     # Priorities
-
-    @property
-    def _prioritized(self) -> bool:
-        drawer = self._drawer
-        return isinstance(drawer, PrioritizedSampler) or (
-            isinstance(drawer, Borrowed) and isinstance(drawer.sampler, torchrl.PrioritizedSampler)
-        )
 
     def update_priority(self, index: Any, priority: Any) -> None:
         """Set the priorities of these slots. A slot that is named twice takes the larger value."""

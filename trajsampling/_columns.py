@@ -157,6 +157,7 @@ class Columns:
         self.keys = [key for key in self.leaves if key != "index"]  # Samples carry their own.
         self.tensors = {k: v for k, v in self.leaves.items() if isinstance(v, torch.Tensor)}
         self.device = next(iter(self.tensors.values())).device
+        self.on_cpu = self.device == CPU
         self.record_bytes = sum(v.nbytes for v in self.tensors.values()) // self.capacity
         self.shapes = {key: tuple(leaf.shape[ndim:]) for key, leaf in self.tensors.items()}
         self.views = {
@@ -164,6 +165,8 @@ class Columns:
             for key, leaf in self.tensors.items()
             if _viewable(leaf)
         }
+        large = {key: view for key, view in self.views.items() if view.nbytes > 2**24}
+        self._cold = {key for key, view in large.items() if 16 <= view.strides[0] <= 256}
 
     def coordinates(self, slots: Array, device: torch.device) -> tuple[torch.Tensor, ...]:
         parts = (slots // self.width, slots % self.width) if self.ndim == 2 else (slots,)
@@ -178,6 +181,9 @@ class Columns:
         where: dict[torch.device, tuple[torch.Tensor, ...]] = {}
         for key in keys:
             if (view := self.views.get(key)) is not None:
+                if key in self._cold:
+                    # Touching each row first, in one tight loop, lets the cache misses overlap.
+                    view.take(slots * (view.size // self.capacity))
                 entries[key] = view.take(slots, 0)
             elif (leaf := self.tensors.get(key)) is not None:
                 if leaf.device not in where:

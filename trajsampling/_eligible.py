@@ -15,9 +15,9 @@ def no_anchor(records: Records, who: object, needs: str) -> RuntimeError:
     if not len(records.layout):
         return RuntimeError("The buffer is empty. Call extend() first, or wait for can_sample().")
     return RuntimeError(
-        f"No anchor is eligible: {type(who).__name__.lstrip('_')} needs {needs}, and the longest run has "
-        f"{runs(records.layout).after.max() + 1} steps. Write more and wait for can_sample(), or "
-        "ask for a shorter window."
+        f"No anchor is eligible: {type(who).__name__.lstrip('_')} needs {needs}, and the "
+        f"longest run has {runs(records.layout).after.max() + 1} steps. Write more and wait for "
+        "can_sample(), or ask for a shorter window."
     )
 
 

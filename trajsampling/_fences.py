@@ -25,9 +25,9 @@ def raise_flag(window: Window, key: NestedKey, where: Any, like: NestedKey | Non
     if flag is None:
         model = window._entries.get(like)
         shape = (*window._slots.shape, 1) if model is None else model.shape
-        window._put(key, np.zeros(shape, bool))
-        flag = window._entries[key]
-    if isinstance(flag, np.ndarray):
+        made = where.reshape(shape)
+        window._put(key, made.astype(bool) if isinstance(made, np.ndarray) else made != 0)
+    elif isinstance(flag, np.ndarray):
         np.logical_or(flag, where.reshape(flag.shape), out=flag, casting="unsafe")
     else:
         flag.logical_or_(upload(where, flag.device).reshape(flag.shape))

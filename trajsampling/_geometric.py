@@ -17,7 +17,7 @@ from ._places import Places
 from ._records import Records
 from ._stock import PortableSampler
 from ._units import SampleUnit, Window
-from ._values import CPU, upload
+from ._values import upload
 
 
 class GeometricTrajectoryWindowSampler(PortableSampler):
@@ -103,8 +103,8 @@ class GeometricTrajectoryWindowSampler(PortableSampler):
         columns = np.arange(-self.history, self.max_future + 1)
         law = self.continuation_probability, counts.need
         # Stacking frames, and gathering entries that are kept on the host, need the slots there.
-        on_host = device == CPU or records.frames or records.columns.views
-        if on_host and (self.compile is False or device != CPU):
+        on_host = records.columns.on_cpu or records.frames or records.columns.views
+        if on_host and (self.compile is False or not records.columns.on_cpu):
             drawn = kernel(np, counts.host, u, columns, *law)
         else:
             drawn = self._kernel()(

@@ -22,7 +22,7 @@ from ._labels import Facts, Labels
 from ._layout import Layout
 from ._spares import Spares
 from ._stacks import Stacks
-from ._values import uniform
+from ._values import uniform, upload
 
 BATCH_BYTES = psutil.virtual_memory().total // 2
 
@@ -128,7 +128,7 @@ class Records(Shareable):
             or known.fingerprint != fingerprint(contents)
         ):
             self._columns = Columns(contents, self.storage.ndim)
-            self._stacks = self.frames and Stacks(self.frames, self._columns)
+            self._stacks = Stacks(self.frames, self._columns) if self.frames else None
             self.resize(self._columns.capacity)
             _torchrl.settle_size(self.storage, self._columns.capacity)
 
@@ -257,10 +257,15 @@ class Records(Shareable):
             raise IndexError("An index into a 2-D storage must end in a (time, environment) pair.")
         return np.asarray(slots[..., 0] * self.columns.width + slots[..., 1])
 
-    def index(self, slots: Array) -> torch.Tensor:
-        """The inverse of :meth:`slots`, on the storage's device."""
-        parts = self.columns.coordinates(slots, self.columns.device)
-        return parts[0] if len(parts) == 1 else torch.stack(parts, -1)
+    def pairs(self, slots: Any) -> Any:
+        """The inverse of :meth:`slots`, for an array or a tensor."""
+        if self.storage.ndim == 1:
+            return slots
+        xp: Any = torch if isinstance(slots, torch.Tensor) else np
+        return xp.stack([slots // self.columns.width, slots % self.columns.width], -1)
+
+    def index(self, slots: Any) -> torch.Tensor:
+        return upload(self.pairs(slots), self.columns.device)
 
     def check_batch(self, positions: int) -> None:
         size = positions * (self.columns.record_bytes * (self.history + 1) + 64)

@@ -23,6 +23,7 @@ class WindowSampler(_torchrl.SamplerBase, metaclass=Dispatch):
 
     requires_shared_state = False
     _shapes_windows = False  # true if it leaves no part to a unit
+    _epoch = 0  # counts from 1 in a sampler that has epochs
     _cache: dict[str, Any]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
@@ -111,7 +112,8 @@ class RandomSampler(WindowSampler):
 class SamplerWithoutReplacement(WindowSampler):
     """``for batch in rb`` is one epoch, with every eligible anchor exactly once.
 
-    Anchors that are evicted during an epoch are left out, and new ones join the next.
+    Anchors that are evicted during an epoch are left out, and new ones join the next. A loop
+    over an epoch that is under way gives its remaining batches.
 
     Args:
         drop_last: Leave out a last batch that would be short.
@@ -123,6 +125,9 @@ class SamplerWithoutReplacement(WindowSampler):
     >>> _ = rb.extend(ts.toy.episodes(5))
     >>> [len(batch) for batch in rb]
     [2, 2, 1]
+    >>> _ = rb.set_sampler(ts.SamplerWithoutReplacement(drop_last=True))
+    >>> [len(batch) for batch in rb]
+    [2, 2]
     """
 
     requires_shared_state = True
@@ -130,7 +135,6 @@ class SamplerWithoutReplacement(WindowSampler):
     def __init__(self, *, drop_last: bool = False, shuffle: bool = True) -> None:
         self.drop_last, self.shuffle = drop_last, shuffle
         self._owner: str | None = None
-        self._epoch = 0
         self._forget()
 
     def _bind(self, records: Records) -> None:

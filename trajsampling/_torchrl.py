@@ -199,6 +199,9 @@ class SamplerBase(Sampler):
 class BufferBase(TensorDictReplayBuffer):
     """TorchRL's buffer, with its private hooks and locks under names of our own."""
 
+    _sample_call_count_value: Any
+    _sampled_item_count_value: Any
+
     def _ready(self) -> None:
         """Called once the storage, sampler and writer exist."""
 
@@ -259,9 +262,18 @@ class BufferBase(TensorDictReplayBuffer):
     def _wake_waiters(self) -> None:
         self._notify_replay_state_change()
 
-    def _sample_as_is(self, *args: Any, **kwargs: Any) -> Any:
+    def _sample_as_is(self, batch_size: int | None, return_info: bool, **options: Any) -> Any:
         """``sample`` without the copying of info into the batch."""
-        return ReplayBuffer.sample(self, *args, **kwargs)
+        size = batch_size or self._batch_size
+        unusual = options or self._prefetch or self._sample_dependency or self._service_shutdown
+        if unusual or self.shared or size is None or self._batch_size not in (None, size):
+            return ReplayBuffer.sample(self, batch_size, return_info, **options)
+        # TorchRL's bookkeeping for the plain case would add a tenth to the cost of a sample.
+        data, info = self._sample(size)
+        with self._readiness_condition:
+            self._sample_call_count_value += 1
+            self._sampled_item_count_value += info["index"].numel() // self._storage.ndim
+        return (data, info) if return_info else data
 
     def _sample(self, batch_size: int) -> tuple[Any, dict[Any, Any]]:
         with self._replay_lock, self._write_lock:

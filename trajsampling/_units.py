@@ -14,7 +14,7 @@ from ._arrays import Array
 from ._columns import Entries, tensors
 from ._places import Places
 from ._records import Records
-from ._values import CPU, upload
+from ._values import upload
 
 if TYPE_CHECKING:
     from ._eligible import Eligible
@@ -43,10 +43,9 @@ class Window:
         self._put(unravel_key(key), value.copy() if isinstance(value, np.ndarray) else value)
 
     def _put(self, key: NestedKey, value: Any) -> None:
-        device = self._records.columns.device
-        self._entries[key] = (
-            value if device == CPU and type(value) is np.ndarray else upload(value, device)
-        )
+        columns = self._records.columns
+        stays = columns.on_cpu and type(value) is np.ndarray
+        self._entries[key] = value if stays else upload(value, columns.device)
 
     def _spread(self, values: Any) -> Any:
         """One value per anchor, repeated over its window."""

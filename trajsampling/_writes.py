@@ -136,7 +136,9 @@ class Write:
     ) -> None:
         records, layout, entries = self.records, self.records.layout, self.entries
         facts = records.keys.facts(entries, slots, self.lanes, self.source)
-        priority = None
+        # The data may be a view of the very slots that are about to change.
+        step = None if facts.step is None else facts.step.copy()
+        facts, priority = facts._replace(step=step, done=facts.done.copy()), None
         if records.priorities and self.priority_key in entries:
             errors = entries.pop(self.priority_key)
             priority = magnitudes(errors, len(slots)) if use_priority else None

@@ -47,7 +47,7 @@ def _strip(
             f"{ids.size:,} cells are over the limit of {_MOST_CELLS:,}. Draw a smaller part."
         )
     if ax is None:
-        size = min(max(0.42 * columns + 1, 5), 12), min(0.36 * rows + 1.4, 12)
+        size = min(max(0.42 * columns + 1, 5), 9), min(0.36 * rows + 1.4, 12)
         ax = pyplot.subplots(figsize=size, layout="constrained")[1]
     for (y, x), ident in np.ndenumerate(ids):
         colour = np.array(to_rgb(_COLOURS[ident % len(_COLOURS)]))
@@ -163,12 +163,12 @@ def windows(
             handles=handles,
             loc="upper right",
             bbox_to_anchor=(1, 0),
-            bbox_transform=offset_copy(ax.transAxes, ax.figure, y=-0.2),  # type: ignore[arg-type]
+            bbox_transform=offset_copy(ax.transAxes, ax.get_figure(root=True), y=-0.2),
             ncols=3,
             frameon=False,
             columnspacing=1,
             handlelength=1.2,
-            fontsize=8,
+            prop={"size": 8},
             borderpad=0,
         )
     return ax

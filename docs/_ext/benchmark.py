@@ -100,7 +100,7 @@ def table(header: list[str], rows: list[list[str]]) -> str:
 
     body = "".join(line(row, "td") for row in rows)
     head = f"<thead>{line(header, 'th')}</thead>"
-    return f'<div class="table-wrapper"><table class="docutils">{head}<tbody>{body}</tbody></table></div>'
+    return f'<div class="table-wrapper"><table class="docutils">{head}{body}</table></div>'
 
 
 def target_table(saved: dict[str, Any]) -> str:
@@ -113,7 +113,7 @@ def target_table(saved: dict[str, Any]) -> str:
         rows.append(
             [
                 title,
-                " / ".join(f"{value:.3g}" for value in values),
+                " / ".join(f"{value:.2f}" if value < 10 else f"{value:.0f}" for value in values),
                 f"{sign}\u00a0{bound:g}",
                 " / ".join(met),
             ]
@@ -166,7 +166,8 @@ def plot(saved: dict[str, Any]) -> str:
     axes[-1].set_xlabel("microseconds per call: median and quartiles")
     figure.savefig(image := io.BytesIO(), dpi=150)
     alt = "Time per call of each contender at a million records. The tables below give the numbers."
-    return f'<img alt="{alt}" src="data:image/png;base64,{base64.b64encode(image.getvalue()).decode()}">'
+    encoded = base64.b64encode(image.getvalue()).decode()
+    return f'<img alt="{alt}" src="data:image/png;base64,{encoded}">'
 
 
 def setting(saved: dict[str, Any]) -> str:

@@ -128,7 +128,7 @@ def window_data() -> dict[str, Any]:
             stores[f"{order}|{wrapped}"] = {"fields": fields, "records": records}
         found[key(setting)] = {}
         if (batch := names.get("batch")) is not None:
-            # Per position, a slot in hexadecimal and: 0 padding, 1 burn-in, 2 learning, 3 bootstrap.
+            # Per position, a hexadecimal slot and 0 padding, 1 burn-in, 2 learning, 3 bootstrap.
             region = (
                 batch["burn_in_mask"] + 2 * batch["learning_mask"] + 3 * batch["bootstrap_mask"]
             )
@@ -170,7 +170,7 @@ def distribution_data() -> dict[str, Any]:
         offsets = torch.stack([batch["future_offset"][0, 0] for batch in batches])
         k = torch.arange(most + 1)
         law = ratio**k / (ratio**k).sum()
-        # Given k, the anchor is uniform over steps 0 to 19 - k, and has j steps of history if t >= j.
+        # Given k, the anchor t is uniform over 0 .. 19 - k, and has j steps of history if t >= j.
         past = [(law * (1 - j / (20 - k)).clamp(min=0)).sum() for j in range(history, 0, -1)]
         series = {
             "offsets": torch.bincount(offsets, minlength=most + 1) / DRAWS,

@@ -49,4 +49,4 @@ figure.supylabel("times learned in an epoch")
 # covers each step once. No step is left out: where the grid would skip the end of an episode,
 # ``"stop"`` adds one padded window.
 
-ts.plot.windows(epoch("stop", 4)[2:6]).set_title('"stop" with stride 4')
+ts.plot.windows(epoch("stop", 4)[2:6]).set_title("stop, stride 4: the last window is padded")

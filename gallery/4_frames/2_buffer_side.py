@@ -86,8 +86,8 @@ figure.suptitle("One stack, from the environment and from the buffer")
 # %%
 # Memory
 # ------
-# Measured as the bytes of all tensors in each buffer's ``state_dict``, in units of one raw frame per
-# step. ``store_next=False`` keeps an extra frame only where an episode ends or is still going.
+# Measured as the bytes of all tensors in each buffer's ``state_dict``, in units of one raw frame
+# per step. ``store_next=False`` keeps an extra frame only at an episode's last stored step.
 
 
 def size(state):

@@ -22,8 +22,8 @@ catframes = CatFrames(4, dim=-3, in_keys=["pixels"])
 # %%
 # Frames bleed between windows
 # ----------------------------
-# A slice sampler returns its slices end to end. ``CatFrames`` restarts only at a done flag, so where
-# nothing marks the joint it stacks straight across. With numbered frames:
+# A slice sampler returns its slices end to end. ``CatFrames`` restarts only at a done flag, so
+# where nothing marks the joint it stacks straight across. With numbered frames:
 
 flat = ts.toy.episodes(9, 9, pixels=True)[[2, 3, 4, 5, 12, 13, 14, 15]].refine_names("time")
 print("wrong:", catframes(flat.clone())["pixels"][3:, :, 0, 0].tolist())
@@ -37,11 +37,11 @@ print("right:", ts.windowed(catframes)(flat.clone())["pixels"][:, :, 0, 0].tolis
 env = GymEnv("CartPole-v1", from_pixels=True)
 env.set_seed(0)
 push_right = TensorDictModule(lambda: torch.tensor([0, 1]), in_keys=[], out_keys=["action"])
-real = env.rollout(8, push_right)
+real = env.rollout(10, push_right)
 for part in (real, real["next"]):
     part["pixels"] = part["pixels"][:, None, 150:330:2, 220:400:2, 1]
 real["next", "done"][:] = False
-flat = real[[4, 5, 6, 7, 0, 1, 2, 3]].refine_names("time")
+flat = real[[6, 7, 8, 9, 0, 1, 2, 3]].refine_names("time")
 
 stacks = {
     "across the joint": catframes(flat.clone())["pixels"][5],
@@ -63,7 +63,7 @@ figure.suptitle("A stack from two slices, and a stack from one")
 
 
 def stacked(data, frames):
-    rb = ts.ReplayBuffer(storage=LazyTensorStorage(8), frames=frames, traj_key=None)
+    rb = ts.ReplayBuffer(storage=LazyTensorStorage(10), frames=frames, traj_key=None)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
         rb.extend(data)

@@ -77,8 +77,8 @@ for update in range(5001):
     schedule.step()
 
 # %%
-# The score is over every pair of distinct start and goal. Distant goals are rare in random walks, so
-# some of those pairs still fail.
+# The score is over every pair of distinct start and goal. Distant goals are rare in random walks,
+# so some of those pairs still fail.
 
 figure, axes = pyplot.subplots(1, 2, figsize=(7.5, 3.2), width_ratios=[3, 2], layout="constrained")
 axes[0].plot(range(0, 5001, 250), scores, color="black")
