@@ -192,6 +192,13 @@ def test_a_stock_checkpoint_that_cannot_be_indexed_is_refused(tmp_path):
     assert runs(rb) == ["b0"]
 
 
+def test_a_stock_buffer_loads_the_inner_folder(tmp_path):
+    buffer(episodes(3)).dumps(tmp_path)
+    stock = buffer(stock=True)
+    stock.loads(next(tmp_path.glob("trajsampling-*")))
+    assert same(stock[:], episodes(3))
+
+
 def format_1_buffer():
     unit = sequence(2, burn_in=1, episode_boundary="include_reset")
     frames = ts.FrameStack(2, store_next=False)

@@ -108,7 +108,7 @@ class Sequence(SampleUnit):
                 'there is nothing to drop. Use short_sequence="pad".'
             )
         self._length = self.burn_in + self.learn_length + self.bootstrap
-        _checks.window(self._length * self.dilation)
+        _checks.window(max(self._length * self.dilation, self.stride))
         self._columns = np.arange(-self.burn_in, self.learn_length + self.bootstrap)
         self._regions = regions(self.burn_in, self.learn_length, self.bootstrap)
         self._back = self.burn_in * self.dilation
