@@ -16,18 +16,18 @@ import trajsampling as ts
 from . import oracle, world
 
 KEYS = [("id", "step")] * 3 + [("id", "step", "is_init"), ("id",), ("id", "is_init"), ("step",), ()]
-UNITS = ["transition", "n_step", "goal", "trajectory", "sequence", "sequence", "sequence"]
+UNITS = ["transition", "n_step", "goal"] + ["trajectory"] * 3 + ["sequence"] * 5
 PAIRS = [(sampler, unit) for sampler in ("random", "epochs", "prioritized") for unit in UNITS]
-PAIRS += [("geometric", None)] * 3 + [("slices", None), ("slice_epochs", None)]
+PAIRS += [("geometric", None)] * 5 + [("slices", None), ("slice_epochs", None)] * 2
 
 
 def sequence_options(rng):
-    boundary = rng.choice(["pad", "stop", "include_reset"])
+    boundary = rng.choice(["pad", "stop", "stop", "include_reset"])
     return {
         "learn_length": rng.randint(1, 4),
         "burn_in": rng.randint(0, 3),
         "bootstrap": rng.randint(0, 2),
-        "stride": rng.choice([1, 1, 2, 3]),
+        "stride": rng.choice([1, 2, 2, 3]),
         "dilation": rng.choice([1, 1, 2]),
         "episode_boundary": boundary,
         "rollout_boundary": rng.choice(["cross", "cross", "pad", "stop"]),
@@ -127,6 +127,13 @@ class Machine(RuleBasedStateMachine):
     @rule(steps=st.integers(1, 3))
     def hold_back(self, steps):
         self.late.append(self.worlds[None].rollout(steps))
+
+    @precondition(lambda self: "step" in self.keys)
+    @rule(steps=st.integers(1, 3))
+    def swap_two_rollouts(self, steps):
+        for rows in reversed([self.worlds[None].rollout(steps) for _ in range(2)]):
+            self.write(rows)
+            self.anchors_agree()
 
     @precondition(lambda self: self.late)
     @rule(again=st.booleans())
@@ -257,4 +264,4 @@ class Machine(RuleBasedStateMachine):
 
 
 TestMachine = Machine.TestCase
-TestMachine.settings = settings(max_examples=max(150, settings.default.max_examples))
+TestMachine.settings = settings(max_examples=max(250, settings.default.max_examples))

@@ -116,6 +116,16 @@ def test_whole_trajectories_must_be_finished_and_whole():
     assert windows(data) == ["a1 a2", "b0 b1", "c0 (c0)", "c2 (c2)", "d0 d1"]
 
 
+def test_a_trajectory_becomes_whole_with_whichever_step_comes_last():
+    data = episodes(9)
+    for order in ([8, *range(8)], range(9), range(8, -1, -1)):
+        rb = buffer(sample_unit=ts.Trajectory())
+        for step in order:
+            assert rb.eligible_anchors().numel() == 0
+            rb.add(data[step])
+        assert rb.eligible_anchors().numel() == 1
+
+
 def test_an_episode_longer_than_the_ring():
     rb = buffer(*episodes(50).split(5), size=8, sample_unit=sequence(2, burn_in=6))
     assert set(spelled(rb.sample(30))) == {
