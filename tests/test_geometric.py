@@ -106,12 +106,12 @@ def test_the_kernel_never_reads_a_value_on_the_host():
 
     def draw(device):
         u, columns = (
-            torch.rand(5, 16, dtype=torch.float64, device=device),
+            torch.rand(17, dtype=torch.float64, device=device),
             torch.arange(-3, 9, device=device),
         )
         return _geometric_kernel.kernel(torch, counts.on(torch.device(device)), u, columns, 0.9, 3)
 
-    assert synchronising_calls(lambda: draw("cpu")[3].item())
+    assert synchronising_calls(lambda: draw("cpu")[2].item())
     assert not synchronising_calls(lambda: draw("cpu"))
     assert draw("meta")[0].shape == (16, 12)  # A meta tensor has no values to read.
 

@@ -18,17 +18,19 @@ from tensordict import (
 
 from . import _torchrl
 from ._arrays import Array
-from ._values import CPU, upload
+from ._values import CPU, as_tensor, upload
 
 Entries = dict[NestedKey, Any]
-"""Leaves by full key: tensors, or object arrays for non-tensor data.
+"""Leaves by full key: tensors, NumPy arrays, or object arrays for non-tensor data.
 
-A batch's entries on the CPU stay NumPy arrays until :func:`nest`: a first torch call after a
-gather has emptied the caches costs several times a NumPy one.
+On the CPU, a write's entries become arrays at once and a batch's stay arrays until :func:`nest`:
+with cold caches, a torch call costs several times a NumPy one.
 """
 
 Groups = dict[tuple[str, ...], tuple[int, ...]]
 """The batch dimensions that nested TensorDicts have beyond their root's (agents, say)."""
+
+_NUMPY_DTYPES = {torch.from_numpy(np.empty(0, code)).dtype for code in "?bBhHiIqLefd"}
 
 
 def path(key: NestedKey) -> tuple[str, ...]:
@@ -71,13 +73,15 @@ def _non_tensor(objects: Array) -> NonTensorStack:
 def flatten(data: TensorDictBase) -> tuple[Entries, Groups]:
     """The leaves of a write, with one record per row."""
     groups: Groups = {}
-    entries, ndim = leaves(data, groups), len(data.batch_size)
+    entries, ndim, count = leaves(data, groups), len(data.batch_size), data.batch_size.numel()
     for key, value in entries.items():
         if not isinstance(value, torch.Tensor):
             entries[key] = _objects(value, ndim)
-        else:
-            value = value.detach() if value.requires_grad else value
-            entries[key] = value.flatten(0, ndim - 1) if ndim else value[None]
+            continue
+        value = value.detach() if value.requires_grad else value
+        if _in_numpy(value):
+            value = value.numpy()
+        entries[key] = value.reshape(count, *value.shape[ndim:])
     return entries, groups
 
 
@@ -109,13 +113,12 @@ def nest(
     return data
 
 
+def is_objects(value: Any) -> bool:
+    return type(value) is np.ndarray and value.dtype.hasobject
+
+
 def tensors(entries: Entries) -> Entries:
-    return {
-        key: torch.from_numpy(value)
-        if type(value) is np.ndarray and not value.dtype.hasobject
-        else value
-        for key, value in entries.items()
-    }
+    return {k: v if is_objects(v) else as_tensor(v) for k, v in entries.items()}
 
 
 def fingerprint(contents: TensorDictBase) -> list[int]:
@@ -129,9 +132,12 @@ def fingerprint(contents: TensorDictBase) -> list[int]:
     return marks
 
 
+def _in_numpy(tensor: torch.Tensor) -> bool:
+    return tensor.is_cpu and tensor.dtype in _NUMPY_DTYPES
+
+
 def _viewable(leaf: torch.Tensor) -> bool:
-    in_numpy = not leaf.is_floating_point() or leaf.dtype in (torch.half, torch.float, torch.double)
-    return in_numpy and leaf.is_cpu and leaf.is_contiguous() and not leaf.requires_grad
+    return _in_numpy(leaf) and leaf.is_contiguous() and not leaf.requires_grad
 
 
 class Columns:
@@ -165,8 +171,12 @@ class Columns:
             for key, leaf in self.tensors.items()
             if _viewable(leaf)
         }
-        large = {key: view for key, view in self.views.items() if view.nbytes > 2**24}
-        self._cold = {key for key, view in large.items() if 16 <= view.strides[0] <= 256}
+        # For columns that no cache holds: each row's first element, and its last if pages apart.
+        self._edges = {
+            key: [rows[:, 0]] + [rows[:, -1]] * (rows.strides[0] > 2048)
+            for key, view in self.views.items()
+            if (rows := view.reshape(self.capacity, -1)).nbytes > 2**19
+        }
 
     def coordinates(self, slots: Array, device: torch.device) -> tuple[torch.Tensor, ...]:
         parts = (slots // self.width, slots % self.width) if self.ndim == 2 else (slots,)
@@ -179,18 +189,24 @@ class Columns:
     def gather(self, keys: list[NestedKey], slots: Array) -> Entries:
         entries: Entries = {}
         where: dict[torch.device, tuple[torch.Tensor, ...]] = {}
+        every = slots.ravel()
+        sparse = slots[..., ::8].ravel() if len(every) >= 256 else None
         for key in keys:
             if (view := self.views.get(key)) is not None:
-                if key in self._cold:
-                    # Touching each row first, in one tight loop, lets the cache misses overlap.
-                    view.take(slots * (view.size // self.capacity))
+                # A copy waits for one cache miss after another. These reads overlap them: first
+                # for the pages of many windows at once, then for each wide row.
+                for edge in self._edges.get(key, ()):
+                    if sparse is not None:
+                        edge[sparse]
+                    if view.strides[0] >= 16:
+                        edge[every]
                 entries[key] = view.take(slots, 0)
             elif (leaf := self.tensors.get(key)) is not None:
                 if leaf.device not in where:
                     where[leaf.device] = self.coordinates(slots, leaf.device)
                 entries[key] = leaf[where[leaf.device]]
             elif key in self.leaves:
-                at = self.coordinates(slots.reshape(-1), CPU)
+                at = self.coordinates(every, CPU)
                 entries[key] = _objects(self.contents.get(key)[at], 1).reshape(slots.shape)
             else:
                 raise KeyError(f"The records have no {key!r}. Their keys are {self.keys}.")
@@ -221,12 +237,15 @@ class Columns:
         return fitted
 
     def fit(self, key: NestedKey, value: Any) -> Any:
+        view = self.views.get(key)
+        if view is not None and value.dtype is view.dtype and value.shape[1:] == view.shape[1:]:
+            return value
         leaf = self.tensors.get(key)
-        if (leaf is None) == isinstance(value, torch.Tensor):
+        if (leaf is None) != is_objects(value):
             raise TypeError(f"{key!r} is a tensor in some writes and not in others. Keep to one.")
         if leaf is None:
             return value
-        shape = self.shapes[key]
+        value, shape = as_tensor(value), self.shapes[key]
         if value.shape[1:] != shape:
             if [n for n in value.shape[1:] if n != 1] != [n for n in shape if n != 1]:
                 raise ValueError(
@@ -249,7 +268,7 @@ class Columns:
         where = slice(slots[0], slots[-1] + 1) if ascending else slots
         for key, value in entries.items():
             if (view := self.views.get(key)) is not None:
-                view[where] = value.numpy()
+                view[where] = value if type(value) is np.ndarray else value.numpy()
             elif (leaf := self.tensors.get(key)) is not None:
                 leaf[self.coordinates(slots, leaf.device)] = value
             else:  # Non-tensor data, or a new key, which TensorDict allocates as zeros.

@@ -99,7 +99,7 @@ class GeometricTrajectoryWindowSampler(PortableSampler):
         if counts.host.most[0] < 0:
             needs = f"{counts.need} stored steps before an anchor (or all since step 0)"
             raise no_anchor(records, self, needs)
-        u = records.uniform((len(counts.host.sums) + 3) * count).reshape(-1, count)
+        u = records.uniform(1 + count)
         columns = np.arange(-self.history, self.max_future + 1)
         law = self.continuation_probability, counts.need
         # Stacking frames, and gathering entries that are kept on the host, need the slots there.
@@ -111,8 +111,8 @@ class GeometricTrajectoryWindowSampler(PortableSampler):
                 torch, counts.on(device), upload(u, device), upload(columns, device), *law
             )
             drawn = tuple(part.numpy() for part in drawn) if on_host else drawn
-        slots, valid, anchors, k = drawn
-        window = Window(records, slots, anchors, records.gather(slots))
+        slots, valid, k = drawn
+        window = Window(records, slots, slots[:, self.history], records.gather(slots))
         window._put("validity_mask", valid)
         window._put(
             "future_offset", np.full(slots.shape, k[0]) if on_host else k.repeat(slots.shape)

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ._arrays import Array, distinct
+from ._arrays import Array, distinct, spans
 from ._layout import COMPACTIONS, Layout
-from ._places import Places
-from ._tree import FAN, geometric, level_sizes, pick, pick_many
+from ._places import Places, runs
+from ._tree import FAN, geometric, level_sizes
 from ._values import upload
 
 
@@ -33,25 +33,35 @@ class Tables(NamedTuple):
 def kernel(
     xp: Any, tables: Tables, u: Any, columns: Any, ratio: float, need: int
 ) -> tuple[Any, ...]:
-    """Slots ``[B, T]``, their validity, anchors ``[B]`` and the offset ``[1]``.
+    """Slots ``[B, T]``, their validity, and the offset ``[1]``.
 
-    ``u`` is ``[len(sums) + 3, B]`` uniform numbers, ``columns`` the window's offsets from the
-    anchor, and ``need`` the steps of history that an anchor must have.
+    ``u`` is ``1 + B`` uniform numbers, ``columns`` the window's offsets from the anchor, and
+    ``need`` the steps of history that an anchor must have.
     """
-    k = geometric(xp, u[0, :1], ratio, tables.most)
-    node = pick_many(xp, rows(xp, tables.sums[-1], k)[0], u[1])
-    for depth in range(len(tables.sums) - 1):
-        level = tables.sums[-2 - depth]
+    k = geometric(xp, u[:1], ratio, tables.most)
+    total = rows(xp, tables.sums[-1], k)[0].cumsum(0)
+    node, rank = locate(xp, total, xp.asarray(u[1:] * total[-1:], dtype=xp.int64))
+    for level in tables.sums[-2::-1]:
         children = rows(xp, level.reshape(-1, FAN), k * (level.shape[1] // FAN) + node)
-        node = node * FAN + pick(xp, children, u[2 + depth])
-    offered = xp.maximum(rows(xp, tables.offered, node), k) - k
-    head = node * offered.shape[1] + pick(xp, offered, u[-2])
-    count = tables.offered.take(head) - k
-    before = xp.asarray(u[-1] * count, dtype=xp.int64) + need * (tables.step[head] > 0)
-    anchor = tables.position[head] + before
+        node, rank = descend(xp, children, node, rank)
+    head, rank = descend(xp, xp.maximum(rows(xp, tables.offered, node), k) - k, node, rank)
+    before = rank - 1 + need * (tables.step[head] > 0)
     inside = xp.maximum(xp.minimum(columns, k), -before[:, None])
-    slots = xp.asarray(tables.pool.take(anchor[:, None] + inside), dtype=xp.int64)
-    return slots, inside == columns, xp.asarray(tables.pool[anchor], dtype=xp.int64), k
+    slots = tables.pool.take((tables.position[head] + before)[:, None] + inside)
+    return xp.asarray(slots, dtype=xp.int64), inside == columns, k
+
+
+def locate(xp: Any, total: Any, number: Any) -> tuple[Any, Any]:
+    """Given running counts: who holds each numbered anchor, and its rank from that one's last."""
+    holder = xp.searchsorted(total, number, side="right")
+    return holder, total[holder] - number
+
+
+def descend(xp: Any, children: Any, node: Any, rank: Any) -> tuple[Any, Any]:
+    """From each node and a rank in it to a child and a rank in that, by the children's counts."""
+    width, total = children.shape[1], children.reshape(-1).cumsum(0)
+    child, rank = locate(xp, total, total[width - 1 :: width] - rank)
+    return node * width + child % width, rank
 
 
 def rows(xp: Any, table: Any, which: Any) -> Any:
@@ -64,9 +74,8 @@ class Counts:
     def __init__(self, layout: Layout, need: int, max_future: int) -> None:
         self.layout, self.need = layout, need
         self.rows = min(max_future, layout.capacity - 1) + 1
-        width = max(
-            FAN, self.rows // 2
-        )  # Wider blocks for more rows keep the memory per slot level.
+        # Wider blocks for more rows keep the memory per slot level.
+        width = max(FAN, self.rows // 2)
         blocks = -(-layout.capacity // width)
         sums = tuple(np.zeros((self.rows, nodes), np.int32) for nodes in level_sizes(blocks))
         offered = np.zeros((blocks, width), np.int32)
@@ -74,6 +83,7 @@ class Counts:
             offered, sums, np.full(1, -1.0), layout.position, layout.step, layout.pool
         )
         self.device: Tables | None = None
+        self._totals = np.zeros(self.rows, np.int32)
         self._version: int | None = None
         self._compactions = 0
 
@@ -83,32 +93,38 @@ class Counts:
             return
         slots = layout.disturbed(self._version)
         self._version = layout.version
-        offered, width = host.offered.reshape(-1), host.offered.shape[1]
-        at = Places(layout, np.arange(len(layout)) if slots is None else slots)
-        heads = at.along(-at.before)
-        offered[slice(None) if slots is None else slots] = 0
-        offered[heads] = np.maximum(at.before + at.after + 1 - self.need * (at.step > at.before), 0)
+        offered = host.offered.reshape(-1)
         if slots is None:
-            touched = [np.arange(len(host.offered))]
+            at, former = runs(layout), offered.nonzero()[0]
         else:
-            touched = [distinct(np.concatenate([slots, heads]) // width)]
-        host.sums[0][:, touched[0]] = self._block_sums(host.offered[touched[0]]).T
-        for child, parent in zip(host.sums, host.sums[1:], strict=False):
-            touched.append(distinct(touched[-1] // FAN))
-            parent[:, touched[-1]] = child.reshape(self.rows, -1, FAN)[:, touched[-1]].sum(2)
-        host.most[0] = np.count_nonzero(host.sums[-1].any(1)) - 1
+            at, former = Places(layout, slots), slots[offered[slots] > 0]
+        heads = at.along(-at.before)
+        changed = distinct(np.concatenate([former, heads]))
+        old = offered[changed]
+        offered[former] = 0
+        offered[heads] = np.maximum(at.before + at.after + 1 - self.need * (at.step > at.before), 0)
+        cells = self._add(changed, old, offered[changed])
 
         if slots is None or self._compactions != layout.counters[COMPACTIONS]:
             self.device, self._compactions = None, int(layout.counters[COMPACTIONS])
         elif self.device is not None:
-            self._send(self.device, slots, touched)
+            self._send(self.device, slots, [changed, *cells])
 
-    def _block_sums(self, blocks: Array) -> Array:
-        """``max(blocks - k, 0).sum(1)`` for every ``k``, by way of a histogram."""
-        bins = np.minimum(blocks, self.rows - 1) + self.rows * np.arange(len(blocks))[:, None]
-        counts = np.bincount(bins.reshape(-1), minlength=self.rows * len(blocks))
-        above = blocks.shape[1] - counts.reshape(-1, self.rows).cumsum(1)
-        return blocks.sum(1)[:, None] - above.cumsum(1) + above
+    def _add(self, heads: Array, old: Array, new: Array) -> list[Array]:
+        """Carry changes of ``n`` up the tree, and return each level's changed cells."""
+        reach = np.minimum(np.maximum(old, new), self.rows)  # Larger offsets get nothing.
+        k, cells = spans(np.zeros(len(reach), np.int64), reach), []
+        gain = (np.maximum(new.repeat(reach), k) - np.maximum(old.repeat(reach), k)).astype(
+            np.int32
+        )
+        nodes = heads // self.host.offered.shape[1]
+        for level in self.host.sums:
+            cells.append(k * level.shape[1] + nodes.repeat(reach))
+            np.add.at(level.reshape(-1), cells[-1], gain)
+            nodes = nodes // FAN
+        np.add.at(self._totals, k, gain)
+        self.host.most[0] = np.count_nonzero(self._totals) - 1
+        return cells
 
     def on(self, device: torch.device) -> Tables:
         if self.device is None or self.device.pool.device != device:
@@ -117,14 +133,15 @@ class Counts:
             self.device = Tables(copy(offered), tuple(map(copy, sums)), *map(copy, rest))
         return self.device
 
-    def _send(self, there: Tables, slots: Array, touched: list[Array]) -> None:
+    def _send(self, there: Tables, slots: Array, cells: list[Array]) -> None:
         """Copy just what has changed."""
         host, device = self.host, there.pool.device
-        pairs = [(there.offered, host.offered, touched[0]), (there.most, host.most, np.arange(1))]
-        pairs += [(there.position, host.position, slots), (there.step, host.step, slots)]
-        pairs += [(there.pool, host.pool, host.position[slots])]
-        pairs += [
-            (t.T, h.T, nodes) for t, h, nodes in zip(there.sums, host.sums, touched, strict=True)
+        pairs = [
+            *zip((there.offered, *there.sums), (host.offered, *host.sums), cells, strict=True),
+            (there.most, host.most, np.arange(1)),
+            (there.position, host.position, slots),
+            (there.step, host.step, slots),
+            (there.pool, host.pool, host.position[slots]),
         ]
         for target, source, where in pairs:
-            target[upload(where, device)] = upload(source[where], device)
+            target.view(-1)[upload(where, device)] = upload(source.take(where), device)

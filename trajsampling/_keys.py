@@ -14,7 +14,7 @@ from tensordict import NestedKey
 from ._arrays import Array, some
 from ._columns import Entries
 from ._labels import Facts, Reuse
-from ._values import flags, integers
+from ._values import flags, has_id, integers
 
 TRAJ_KEY = ("collector", "traj_ids")
 DONE_KEY = ("next", "done")
@@ -73,10 +73,8 @@ class Keys:
         """Which records are not a collector's padding, or ``None`` if all are real."""
         real = flags(MASK_KEY, entries[MASK_KEY]) if MASK_KEY in entries else None
         if self.traj in entries:
-            ids = entries[self.traj]
-            has_id = integers(self.traj, ids) != -1
-            if ids.dtype.is_signed:
-                real = has_id if real is None else real & has_id
+            named = has_id(self.traj, entries[self.traj])
+            real = named if real is None else real & named
         return None if real is None or some(real) == len(real) else real
 
     def facts(self, entries: Entries, slots: Array, lanes: Array, source: int = NO_SOURCE) -> Facts:

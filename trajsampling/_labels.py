@@ -99,7 +99,7 @@ def label(table: Table, facts: Facts, reuse: Reuse) -> Labels:
     cut[heads] = True
     first = cut.nonzero()[0]  # of each piece
     size, opened, arrived = lengths(first, total), opens[first], arrival(first)
-    named = np.ones(len(first), bool)
+    named = cut[first]  # All true, unless a later piece takes over the id.
     if len(first) > len(heads):
         group = heads.searchsorted(first, "right") - 1
         known, named[:-1] = known[group], group[1:] != group[:-1]
@@ -117,8 +117,8 @@ def label(table: Table, facts: Facts, reuse: Reuse) -> Labels:
     else:
         offset = np.where(zero[first], number[first], offset)
         step = number - offset.repeat(size) if some(offset) else number
-        if (np.bitwise_or.reduce(step) | np.bitwise_or.reduce(number)) >> 62:  # the top two bits
-            at = ((step | number) >> 62).nonzero()[0][0]
+        if some(top_bits := (step | number) >> 62):
+            at = top_bits.nonzero()[0][0]
             raise ValueError(
                 f"Trajectory id {facts.id[arrival(at)]} has step number {number[at]}, which is "
                 "negative, before its is_init record, or 2**62 or more. Count steps up from 0."

@@ -154,7 +154,10 @@ class Layout(Shareable):
         moves = stop + count > table.limit[rows]
         if some(moves):
             need = stop - table.start[rows] + count
-            room = np.where(whole, need, 2 * need + 8)[moves]
+            # A new trajectory gets room to be as long as its lane's last, which saves most moves.
+            previous = table.previous[rows]
+            likely = (table.stop[previous] - table.start[previous]) * (need == count)
+            room = np.where(whole, need, np.maximum(2 * need + 8, likely))[moves]
             if self.counters[TOP] + room.sum() > len(self.pool):
                 everyone = np.flatnonzero(table.last >= 0)
                 self.counters[TOP] = 0

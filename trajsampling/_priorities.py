@@ -15,6 +15,7 @@ from ._places import Places
 from ._records import Priorities, Records
 from ._samplers import WindowSampler
 from ._tree import Tree
+from ._values import as_tensor
 
 
 def as_priorities(values: Any) -> Array:
@@ -28,9 +29,9 @@ def as_priorities(values: Any) -> Array:
     return priorities
 
 
-def magnitudes(errors: torch.Tensor, count: int, which: Array | slice = slice(None)) -> Array:
+def magnitudes(errors: Any, count: int, which: Array | slice = slice(None)) -> Array:
     """One absolute error for each of ``count`` records: the largest, where a record has several."""
-    rows = errors.double().numpy(force=True).reshape(count, -1)[which]
+    rows = as_tensor(errors).double().numpy(force=True).reshape(count, -1)[which]
     return as_priorities(np.abs(rows[:, 0]) if rows.shape[1] == 1 else np.abs(rows).max(1))
 
 

@@ -188,7 +188,7 @@ class SliceSamplerWithoutReplacement(SliceSampler, SamplerWithoutReplacement):
         queue, records = self._queue, self._cache.get("records")
         if records is not None and not self._adrift:
             queue = queue[records.layout.generation[queue[:, 0]] == queue[:, 1]]
-        return {"queue": torch.tensor(queue)}
+        return {"queue": torch.from_numpy(queue.copy())}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if "queue" in state_dict:

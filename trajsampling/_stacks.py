@@ -14,7 +14,7 @@ from ._frames import FrameStack
 from ._layout import Layout
 from ._places import Places
 from ._spares import Spares
-from ._values import upload
+from ._values import as_tensor, upload
 
 
 class Stacks:
@@ -60,7 +60,7 @@ class Stacks:
         return entries
 
     def _convert(self, frames: Any) -> Any:
-        return self.frames._convert(torch.as_tensor(frames)) if self.frames.transform else frames
+        return self.frames._convert(as_tensor(frames)) if self.frames.transform else frames
 
     def _pad(self, frames: Any, absent: Array) -> Any:
         if self.frames.padding == "same":
@@ -76,5 +76,5 @@ class Stacks:
         frame, dim = list(frames.shape[2:]), self.frames.dim
         frame[dim] *= self.frames.N
         if len(frame) > -dim:
-            frames = torch.as_tensor(frames).movedim(1, dim - 1)
+            frames = as_tensor(frames).movedim(1, dim - 1)
         return frames.reshape(*shape, *frame)

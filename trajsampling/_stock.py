@@ -87,7 +87,7 @@ class Borrowed(WindowSampler):
         if not len(anchors := eligible.all()):
             raise eligible.none()
         mass = _torchrl.priority_masses(self.sampler, torch.arange(len(eligible.layout))).numpy()
-        slots = anchors[pick_many(np, mass[anchors], records.uniform(count))]
+        slots = anchors[pick_many(mass[anchors], records.uniform(count))]
         weight = (mass[slots] / mass.min()) ** -self.sampler.beta
         return Places(eligible.layout, slots), {"priority_weight": weight.astype(np.float32)}
 

@@ -1,7 +1,7 @@
 """Wide trees over the slots, and the two laws that samplers draw from.
 
 A node is always recomputed from its children, so rounding never accumulates and a tree is a pure
-function of its leaves. Functions that take ``xp`` run on NumPy arrays and on torch tensors.
+function of its leaves.
 """
 
 from __future__ import annotations
@@ -25,20 +25,23 @@ def level_sizes(size: int) -> list[int]:
     return [parents * FAN, *level_sizes(parents)]
 
 
-def pick(xp: Any, weights: Any, u: Any) -> Any:
+def pick(weights: Array, u: Array) -> Array:
     """One column of each row, with probability proportional to its weight; never a zero."""
-    total = xp.asarray(weights, dtype=xp.float64).cumsum(-1)
-    return (total > u[:, None] * total[:, -1:]).view(xp.uint8).argmax(-1)
+    total = weights.astype(np.float64, copy=False).cumsum(-1)
+    return (total > u[:, None] * total[:, -1:]).argmax(-1)
 
 
-def pick_many(xp: Any, weights: Any, u: Any) -> Any:
+def pick_many(weights: Array, u: Array) -> Array:
     """Like :func:`pick`, with one row of weights for all draws."""
-    total = xp.asarray(weights, dtype=xp.float64).cumsum(0)
-    return xp.searchsorted(total, u * total[-1:], side="right")
+    total = weights.astype(np.float64, copy=False).cumsum()
+    return total.searchsorted(u * total[-1], side="right")
 
 
 def geometric(xp: Any, u: Any, ratio: float, most: Any) -> Any:
-    """Invert the CDF of P(k) ~ ``ratio ** k`` on ``0 .. most`` (a float array) at ``u``."""
+    """Invert the CDF of P(k) ~ ``ratio ** k`` on ``0 .. most`` (a float array) at ``u``.
+
+    ``xp`` is NumPy or torch, whichever the arrays belong to.
+    """
     if ratio == 1:
         k = u * (most + 1)
     else:
@@ -73,7 +76,7 @@ class Tree:
 
     def draw(self, u: Array) -> Array:
         """Slots in proportion to their values, from one row of uniform numbers per level."""
-        node = pick_many(np, self.levels[-1], u[0])
+        node = pick_many(self.levels[-1], u[0])
         for level, row in zip(self.levels[-2::-1], u[1:], strict=True):
-            node = node * FAN + pick(np, level.reshape(-1, FAN).take(node, 0), row)
+            node = node * FAN + pick(level.reshape(-1, FAN).take(node, 0), row)
         return node

@@ -12,33 +12,43 @@ from ._arrays import Array
 CPU = torch.device("cpu")
 
 
-def _per_record(name: object, value: Any) -> torch.Tensor:
-    if not isinstance(value, torch.Tensor):
+def _per_record(name: object, value: Any) -> Array:
+    if isinstance(value, torch.Tensor):
+        value = (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
+    if not isinstance(value, np.ndarray) or value.dtype.hasobject:
         raise TypeError(f"{name!r} must hold a tensor of numbers, not non-tensor data.")
-    if value.numel() != value.shape[0]:
+    if value.size != len(value):
         raise ValueError(
             f"{name!r} must hold one value per record, but each has shape {list(value.shape[1:])}. "
             "Name a key that describes the whole record."
         )
-    return value
+    return value.reshape(-1)
 
 
 def integers(name: object, value: Any) -> Array:
     """``[N]`` or ``[N, 1]`` integers of any dtype as int64. The largest uint64 values wrap."""
-    value = _per_record(name, value)
-    if value.is_floating_point() or value.is_complex() or value.dtype == torch.bool:
+    array = _per_record(name, value)
+    if array.dtype.kind not in "iu":
         raise TypeError(f"{name!r} must hold integers, not {value.dtype}. Convert it with .long().")
-    return value.numpy(force=True).reshape(-1).astype(np.int64, copy=False)
+    return array.astype(np.int64, copy=False)
+
+
+def has_id(name: object, value: Any) -> Array:
+    """Which ids are not -1, which marks a collector's padding."""
+    return _per_record(name, value) != -1
 
 
 def flags(name: object, value: Any) -> Array:
     """``[N]`` or ``[N, 1]`` flags of any dtype as bool."""
-    value = _per_record(name, value)
-    if value.dtype != torch.bool:
-        if not ((value == 0) | (value == 1)).all():
-            raise ValueError(f"{name!r} is a flag, but holds values other than 0 and 1.")
-        value = value != 0
-    return value.numpy(force=True).reshape(-1)
+    array = _per_record(name, value)
+    if array.dtype.kind != "b" and not ((array == 0) | (array == 1)).all():
+        raise ValueError(f"{name!r} is a flag, but holds values other than 0 and 1.")
+    return array.astype(bool, copy=False)
+
+
+def as_tensor(value: Any) -> torch.Tensor:
+    """Unlike ``torch.as_tensor``, this moves nothing to torch's default device."""
+    return torch.from_numpy(value) if type(value) is np.ndarray else value
 
 
 def upload(array: Array | torch.Tensor, device: torch.device) -> torch.Tensor:

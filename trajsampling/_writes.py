@@ -11,7 +11,7 @@ from torchrl.data import LazyMemmapStorage
 
 from . import _torchrl
 from ._arrays import Array, changes
-from ._columns import Entries, flatten, nest, under
+from ._columns import Entries, flatten, is_objects, nest, tensors, under
 from ._keys import MASK_KEY, source_number
 from ._priorities import magnitudes
 from ._records import Records
@@ -43,9 +43,7 @@ class Write:
             )
         mapped_2d = records.storage.ndim == 2 and isinstance(records.storage, LazyMemmapStorage)
         if records.shared or mapped_2d:
-            if objects := [
-                key for key, value in self.entries.items() if not torch.is_tensor(value)
-            ]:
+            if objects := [key for key, value in self.entries.items() if is_objects(value)]:
                 raise TypeError(
                     f"A shared or 2-D memmap storage cannot keep the non-tensor entries {objects}. "
                     "Encode them as tensors, or exclude them with an inverse transform."
@@ -55,7 +53,6 @@ class Write:
     def append(self, *, use_priority: bool) -> tuple[Array, int, int]:
         """Write at the ring's head. Returns the slots, the new head, and how far it moved."""
         records, storage = self.records, self.records.storage
-        records.keys.require(self.entries)
         self._drop_padding()
         count, width = len(self.lanes), self.rows if storage.ndim == 2 else 1
         if not count:
@@ -143,6 +140,7 @@ class Write:
             errors = entries.pop(self.priority_key)
             priority = magnitudes(errors, len(slots)) if use_priority else None
         if records.frames:
+            entries = tensors(entries)
             records.frames._strip(entries)
         nexts = (
             {k: entries.pop(under("next", k)) for k in records.spares.keys}
@@ -196,11 +194,11 @@ class Write:
         )
 
     def _allocate(self, entries: Entries, width: int) -> None:
-        records = self.records
-        tensors = {k: v[[0] * width].contiguous() for k, v in entries.items() if torch.is_tensor(v)}
-        device = next(value.device for value in tensors.values())
-        example = nest(tensors, (width,), self.groups, None).to(device)
-        for key in entries.keys() - tensors.keys():
+        records, entries = self.records, tensors(entries)
+        firsts = {k: v[[0] * width].contiguous() for k, v in entries.items() if torch.is_tensor(v)}
+        device = next(value.device for value in firsts.values())
+        example = nest(firsts, (width,), self.groups, None).to(device)
+        for key in entries.keys() - firsts.keys():
             example.set_non_tensor(key, entries[key][0])
         _torchrl.allocate(records.storage, example if records.storage.ndim == 2 else example[0])
         if records.shared:
