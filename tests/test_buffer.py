@@ -220,8 +220,13 @@ def test_delayed_init_and_swapping_parts():
     assert spelled(rb.sample(2)) == ["b0 b0"]
 
 
-def test_conditional_updates_use_the_samples_generations():
-    rb = buffer(episodes(4), size=4, writer=rl.TensorDictRoundRobinWriter(track_generations=True))
+@pytest.mark.parametrize("prefilled", [False, True])
+def test_conditional_updates_use_the_samples_generations(prefilled):
+    writer = rl.TensorDictRoundRobinWriter(track_generations=True)
+    if prefilled:
+        rb = ts.ReplayBuffer(storage=rl.TensorStorage(episodes(4)), writer=writer)
+    else:
+        rb = buffer(episodes(4), size=4, writer=writer)
     batch = rb.sample(40)
     rb.extend(episodes(2, first_id=1))
     patch = TensorDict(action=torch.full((40,), 7))

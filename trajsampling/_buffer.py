@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,14 @@ from ._columns import leaves, nest
 from ._eligible import no_anchor
 from ._frames import FrameStack
 from ._keys import DONE_KEY, TRAJ_KEY, Keys
-from ._priorities import PrioritizedSampler, as_priorities, from_batch, largest, magnitudes
+from ._priorities import (
+    PrioritizedSampler,
+    as_priorities,
+    check_slots,
+    from_batch,
+    largest,
+    magnitudes,
+)
 from ._records import Records
 from ._samplers import RandomSampler, SamplerWithoutReplacement, WindowSampler
 from ._steps import Transition
@@ -295,11 +302,26 @@ class ReplayBuffer(_torchrl.BufferBase):
         with self._editing(list(leaves(TensorDict(input_dict_or_td), {}))):
             return super().update_(input_dict_or_td, clone, **kwargs)
 
-    def update_if_present(self, *, patch: Any, **kwargs: Any) -> Any:
-        if self.shared:  # TorchRL takes the process lock itself, and that one is not reentrant.
-            return super().update_if_present(patch=patch, **kwargs)
-        with self._editing(list(leaves(TensorDict(patch), {}))):
-            return super().update_if_present(patch=patch, **kwargs)
+    def update_if_present(self, *, index: Any, generation: Any, patch: Any, **kwargs: Any) -> Any:
+        if self._drawer and self.writer.tracks_generations:
+            generation = self._writers_generation(index, generation)
+        # TorchRL takes the process lock itself, and that one is not reentrant.
+        with nullcontext() if self.shared else self._editing(list(leaves(TensorDict(patch), {}))):
+            return super().update_if_present(
+                index=index, generation=generation, patch=patch, **kwargs
+            )
+
+    def _writers_generation(self, index: Any, generation: Any) -> torch.Tensor:
+        """Samples carry the index's generations. The writer counts only the writes that it saw."""
+        with self._current() as records:
+            slots = check_slots(records, records.slots(index).reshape(-1))
+            given = torch.as_tensor(generation).numpy(force=True).reshape(-1)
+            if len(given) != len(slots):
+                raise ValueError(f"Got {len(given)} generations for {len(slots)} records.")
+            live = (records.layout.generation[slots] == given) & (records.layout.row[slots] >= 0)
+            rows = torch.from_numpy(slots // records.columns.width)
+            _torchrl.bump_generations(self.writer, rows[self.writer.generations_of(rows) < 0])
+            return self.writer.generations_of(rows).where(torch.from_numpy(live), -1)
 
     def empty(self, empty_write_count: bool = True) -> None:
         """Drop all records, all memory of ids, and any prefetched batches."""
