@@ -2,7 +2,7 @@ import threading
 
 import pytest
 import torch
-from tensordict import TensorDict, lazy_stack
+from tensordict import TensorClass, TensorDict, lazy_stack
 from torchrl import data as rl
 from torchrl.data.replay_buffers.sample_units import Sequence as StockSequence
 from torchrl.envs import MultiStepTransform, RenameTransform
@@ -32,6 +32,7 @@ REFUSED = {
     "one value per record": altered(("next", "done"), torch.zeros(2, 3).bool()),
     "NaN": altered("td_error", torch.tensor([1, torch.nan])),
     "must be a TensorDict": {"observation": torch.zeros(2)},
+    r"Use torch.stack": list(episodes(2, first_id=5)),
     r"Use add\(\)": episodes(1)[0],
     "time last": environments([2], [2]).refine_names("time", None),
 }
@@ -125,9 +126,31 @@ def test_any_batch_shape_is_written_and_the_callers_data_is_left_alone():
 
 
 def test_a_large_storage_reads_the_same_records():
-    data = episodes(50).set("wide", torch.rand(50, 2, 16))
-    batch = buffer(data, size=200_000, sample_unit=sequence()).sample(20)
-    assert torch.equal(batch["wide"], data["wide"][batch["index"]])
+    data = episodes(50).update({"wide": torch.rand(50, 2, 16), "wider": torch.rand(50, 600)})
+    batch = buffer(data, size=20_000, sample_unit=sequence()).sample(300)
+    assert all(torch.equal(batch[key], data[key][batch["index"]]) for key in ("wide", "wider"))
+
+
+def test_entries_that_numpy_cannot_view_as_they_are():
+    data = episodes(6)
+    data["bfloat16"] = torch.rand(6, 2).bfloat16()
+    data["conjugate"] = torch.rand(6, dtype=torch.complex64).conj()
+    data["empty"], data["transposed"] = torch.rand(6, 0), torch.rand(3, 6).T
+    data["with_grad"] = torch.rand(6, 2, requires_grad=True) * 2
+    batch = buffer(data[:3], data[3:]).sample(30)
+    assert all(
+        torch.equal(batch[key], leaf[batch["index"]]) for key, leaf in data.items(True, True)
+    )
+    assert not batch.requires_grad
+
+
+def test_a_nested_tensorclass_is_sampled_as_a_tensordict():
+    class Arm(TensorClass):
+        angle: torch.Tensor
+
+    data = episodes(3).set("arm", Arm(angle=torch.arange(3.0), batch_size=[3]))
+    batch = buffer(data).sample(9)
+    assert type(batch["arm"]) is TensorDict and batch["arm", "angle"].eq(batch["index"]).all()
 
 
 def test_a_key_may_appear_later():

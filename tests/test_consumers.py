@@ -4,7 +4,9 @@ import pytest
 import torch
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
+from torchrl.collectors import Collector
 from torchrl.data import OneHot
+from torchrl.envs import GymEnv, SerialEnv
 from torchrl.modules import (
     DistributionalQValueActor,
     GRUModule,
@@ -15,6 +17,7 @@ from torchrl.modules import (
 )
 from torchrl.objectives import DistributionalDQNLoss, DQNLoss
 from torchrl.objectives.value import GAE, TD0Estimator, TD1Estimator, TDLambdaEstimator
+from torchrl.trainers import ReplayBufferTrainer, Trainer
 
 import trajsampling as ts
 from trajsampling.toy import episodes
@@ -131,3 +134,23 @@ def test_a_recurrent_dqn_loss_ignores_padding_burn_in_and_bootstrap(layout):
         loss(window)
     assert_same_where_valid(batch, bare, "td_error")
     assert total == pytest.approx(batch["td_error"][batch["learning_mask"]].mean().item(), rel=1e-5)
+
+
+@pytest.mark.parametrize("flatten", [False, True])
+def test_torchrls_trainer_fills_samples_and_prioritizes(flatten):
+    env = SerialEnv(2, lambda: GymEnv("CartPole-v1"))
+    actor = QValueActor(nn.Linear(4, 2), spec=env.action_spec_unbatched)
+    loss = DQNLoss(actor, action_space=env.action_spec_unbatched, delay_value=False)
+    trainer = Trainer(
+        collector=Collector(env, actor, frames_per_batch=20, total_frames=100),
+        total_frames=100,
+        frame_skip=1,
+        optim_steps_per_batch=2,
+        loss_module=loss,
+        optimizer=torch.optim.Adam(loss.parameters()),
+        progress_bar=False,
+    )
+    rb = buffer(size=100, sample_unit=ts.NStep(3, 0.9), sampler=ts.PrioritizedSampler())
+    ReplayBufferTrainer(rb, batch_size=8, flatten_tensordicts=flatten).register(trainer)
+    trainer.train()
+    assert len(rb) == 100 and len(rb.sample(500)["anchor_probability"].unique()) > 10

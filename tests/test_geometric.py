@@ -1,3 +1,4 @@
+import pickle
 import random
 
 import numpy as np
@@ -10,7 +11,7 @@ from torchrl import data as rl
 
 import trajsampling as ts
 from trajsampling import _geometric_kernel, _layout
-from trajsampling.toy import episodes
+from trajsampling.toy import environments, episodes
 
 from . import oracle, world
 from .helpers import assert_follows, buffer, spelled
@@ -65,6 +66,18 @@ def test_anchors_are_uniform_given_the_offset(size, stock):
             assert_follows(
                 batch["anchor_index"], {s: 1 for s in slots[2:].tolist() if steps_after[s] >= k}
             )
+
+
+def test_a_deep_tree_that_follows_writes_draws_like_one_built_afresh():
+    rb = buffer(size=40_000, sampler=Sampler(3, 30, 0.95), generator=torch.Generator())
+    rng = random.Random(0)
+    data = environments(*[rng.sample(list(range(1, 61)) * 4, 240) for _ in range(8)])
+    for number, part in enumerate(data.split(20, 1)):
+        rb.extend(part)
+        if number % 40 == 39:
+            rb[rng.randrange(len(rb))] = episodes(1, first_id=10**6 + number)[0]
+            assert world.same(pickle.loads(pickle.dumps(rb)).sample(2000), rb.sample(2000))
+        rb.sample(1)
 
 
 def test_compiles_as_one_graph_and_never_again_as_the_buffer_fills():

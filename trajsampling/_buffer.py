@@ -202,6 +202,7 @@ class ReplayBuffer(_torchrl.BufferBase):
     def _incoming(self, data: Any) -> Any:
         if not isinstance(data, TensorDictBase):
             fix = ".to_tensordict()" if is_tensorclass(data) else "TensorDict(data, batch_size=...)"
+            fix = "torch.stack(data)" if isinstance(data, list) else fix
             raise TypeError(
                 f"A write must be a TensorDict, not a {type(data).__name__}. Use {fix}."
             )

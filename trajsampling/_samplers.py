@@ -78,7 +78,8 @@ class WindowSampler(_torchrl.SamplerBase, metaclass=Dispatch):
     def sample(self, storage: Any, batch_size: int) -> tuple[Any, dict[Any, Any]]:
         raise TypeError(
             f"{type(self).__name__} needs ts.ReplayBuffer, which keeps the trajectory index. "
-            "Build that in place of TorchRL's buffer."
+            "Build that in place of TorchRL's buffer, and sample it directly, not through a "
+            "ReplayBufferEnsemble."
         )
 
     def state_dict(self) -> dict[str, Any]:

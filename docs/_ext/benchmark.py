@@ -159,7 +159,7 @@ def plot(saved: dict[str, Any]) -> str:
             ax.plot(row["median"], y, "X" if row["wrong"] else "o", color=colour)
             wrong = f", {row['wrong']:.0%} wrong" if row["wrong"] else ""
             ax.text(row["p75"] * 1.12, y, f"{row['median']:,.0f}{wrong}", va="center", size=9)
-        ax.set(xscale="log", xlim=(150, 5e5), ylim=(len(figures) - 0.4, -0.6))
+        ax.set(xscale="log", xlim=(100, 1e6), ylim=(len(figures) - 0.4, -0.6))
         ax.set_yticks(range(len(figures)), list(figures), size=9)
         ax.set_title(job, size=10, loc="left")
         ax.spines[["top", "right"]].set_visible(False)
