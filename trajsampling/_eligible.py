@@ -72,7 +72,7 @@ class Eligible:
         at = Places(self.layout, slots)
         kept = self.unit._admits(at, self.records.history).nonzero()[0]
         if len(kept) >= count:
-            return at[kept[:count]]
+            return at[slice(count) if kept[count - 1] < count else kept[:count]]
         tree = self._current()
         if not tree.root():
             raise self.none()

@@ -65,7 +65,7 @@ class Places:
 
     def along(self, offsets: Array | int) -> Array:
         """Slots ``offsets`` steps on (``[B]``, or ``[B, T]``). They must lie within the runs."""
-        position = self.position[:, None] if np.ndim(offsets) == 2 else self.position
+        position = self.position[:, None] if getattr(offsets, "ndim", 0) == 2 else self.position
         return self.layout.pool.take(position + offsets).astype(np.int64)
 
     def clamp(self, offsets: Array) -> Array:

@@ -20,6 +20,7 @@ from ._frames import FrameStack
 from ._keys import MASK_KEY, Keys
 from ._labels import Facts, Labels
 from ._layout import Layout
+from ._places import Places
 from ._spares import Spares
 from ._stacks import Stacks
 from ._values import uniform, upload
@@ -281,24 +282,25 @@ class Records(Shareable):
         keys = self.columns.keys
         if self.only is not None:
             return [key for key in self.only if key in keys]
-        return keys if self._stacks is None else list(dict.fromkeys([*keys, *self._stacks.keys]))
+        return keys if self._stacks is None else self._stacks.sample_keys
 
     def read(self, slots: Array, keys: list[NestedKey]) -> Entries:
         """Like :meth:`gather`, as tensors."""
         return tensors(self.gather(slots, keys))
 
-    def gather(self, slots: Array, keys: list[NestedKey] | None = None) -> Entries:
-        """These entries of these records, with frames stacked."""
+    def gather(
+        self, slots: Array, keys: list[NestedKey] | None = None, at: Places | None = None
+    ) -> Entries:
+        """These entries of these records, with frames stacked. ``at`` is theirs, if it is known."""
         keys = self.sample_keys() if keys is None else keys
         if self._stacks is None:
             return self.columns.gather(keys, slots)
         made = [key for key in keys if key in self._stacks.keys]
         entries = self.columns.gather([key for key in keys if key not in made], slots)
-        return (
-            entries | self._stacks.gather(made, slots, self.layout, self.spares)
-            if made
-            else entries
-        )
+        if made:
+            at = Places(self.layout, slots.reshape(-1)) if at is None else at
+            entries |= self._stacks.gather(made, at, slots.shape, self.spares)
+        return entries
 
 
 def without_heads(facts: Facts) -> Facts:

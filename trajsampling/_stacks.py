@@ -11,7 +11,6 @@ from tensordict import NestedKey
 from ._arrays import Array
 from ._columns import Columns, Entries, under
 from ._frames import FrameStack
-from ._layout import Layout
 from ._places import Places
 from ._spares import Spares
 from ._values import as_tensor, upload
@@ -31,11 +30,11 @@ class Stacks:
             if not frames.store_next or under("next", key) in columns.leaves:
                 self.keys[under("next", out)] = key, True, True
             self.keys[out] = key, False, True
+        self.sample_keys = list(dict.fromkeys([*columns.keys, *self.keys]))
 
     def gather(
-        self, names: list[NestedKey], slots: Array, layout: Layout, spares: Spares | None
+        self, names: list[NestedKey], at: Places, shape: tuple[int, ...], spares: Spares | None
     ) -> Entries:
-        at = Places(layout, slots.reshape(-1))
         inside = at.clamp(self.offsets)
         entries: Entries = {}
         pasts: Entries = {}
@@ -43,9 +42,9 @@ class Stacks:
             key, is_next, stacked = self.keys[name]
             if stacked and key not in pasts:
                 past = self.columns.gather([key], at.along(inside))[key]
-                pasts[key] = self._pad(self._convert(past), inside != self.offsets)
+                pasts[key] = self._pad(self._convert(past), inside)
             if not is_next:
-                entries[name] = self._join(pasts[key], slots.shape)
+                entries[name] = self._join(pasts[key], shape)
                 continue
             if spares:
                 newest = spares.gather(self.columns, key, at)
@@ -54,17 +53,18 @@ class Stacks:
             if stacked:
                 xp: Any = np if isinstance(pasts[key], np.ndarray) else torch
                 stack = xp.concatenate([pasts[key][:, 1:], self._convert(newest[:, None])], 1)
-                entries[name] = self._join(stack, slots.shape)
+                entries[name] = self._join(stack, shape)
             else:
-                entries[name] = newest.reshape(*slots.shape, *newest.shape[1:])
+                entries[name] = newest.reshape(*shape, *newest.shape[1:])
         return entries
 
     def _convert(self, frames: Any) -> Any:
         return self.frames._convert(as_tensor(frames)) if self.frames.transform else frames
 
-    def _pad(self, frames: Any, absent: Array) -> Any:
+    def _pad(self, frames: Any, inside: Array) -> Any:
         if self.frames.padding == "same":
             return frames
+        absent = inside != self.offsets
         if isinstance(frames, np.ndarray):
             frames[absent] = self.frames.padding_value
             return frames

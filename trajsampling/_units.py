@@ -105,7 +105,9 @@ class Anchors:
         return window
 
     def _window(self, slots: Array, keys: list[NestedKey] | None = None) -> Window:
-        return Window(self._records, slots, self._at.slot, self._records.gather(slots, keys))
+        records, at = self._records, self._at
+        entries = records.gather(slots, keys, at if slots is at.slot else None)
+        return Window(records, slots, at.slot, entries)
 
 
 class SampleUnit:
