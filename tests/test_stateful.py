@@ -241,7 +241,6 @@ class Machine(RuleBasedStateMachine):
 
         errors = [self.rng.uniform(0.1, 5) for _ in drawn]
         batch["td_error"] = -torch.tensor(errors, dtype=torch.float64).reshape(*batch.shape, 1)
-        self.rb.update_tensordict_priority(batch), self.twin.update_tensordict_priority(batch)
         learning = (
             world.values(batch, "learning_mask")
             if "learning_mask" in batch
@@ -259,8 +258,13 @@ class Machine(RuleBasedStateMachine):
             updates += {"anchor": learned[:1], "sequence": [(learned[0][0], mixed)]}.get(
                 self.per, learned
             )
+        sampled = dict(self.model.slots)
+        if self.rng.random() < 0.3:  # A write comes first, and makes some of the updates stale.
+            self.collect(self.rng.randint(1, 3), None)
+        self.rb.update_tensordict_priority(batch), self.twin.update_tensordict_priority(batch)
+        updates = [(s, value) for s, value in updates if self.model.slots[s] is sampled[s]]
         self.priority |= dict(sorted(updates))
-        self.highest = max(self.highest, *(value for _, value in updates))
+        self.highest = max([self.highest, *(value for _, value in updates)])
 
 
 TestMachine = Machine.TestCase
