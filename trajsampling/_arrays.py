@@ -58,9 +58,7 @@ class Shareable:
     def _share(self) -> None:
         if self._shared is None:
             arrays = {k: v for k, v in vars(self).items() if isinstance(v, np.ndarray)}
-            self._shared = {
-                k: torch.from_numpy(v.copy()).share_memory_() for k, v in arrays.items()
-            }
+            self._shared = {k: torch.from_numpy(v).share_memory_() for k, v in arrays.items()}
             self.__setstate__({})
 
     def __getstate__(self) -> dict[str, Any]:

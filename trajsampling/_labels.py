@@ -99,7 +99,7 @@ def label(table: Table, facts: Facts, reuse: Reuse) -> Labels:
     cut[heads] = True
     first = cut.nonzero()[0]  # of each piece
     size, opened, arrived = lengths(first, total), opens[first], arrival(first)
-    named = cut[first]  # All true, unless a later piece takes over the id.
+    named = np.ones(len(first), bool)
     if len(first) > len(heads):
         group = heads.searchsorted(first, "right") - 1
         known, named[:-1] = known[group], group[1:] != group[:-1]
