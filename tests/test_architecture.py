@@ -66,7 +66,7 @@ def private_attributes(*modules):
 def test_built_in_units_fields_and_samplers_use_the_public_protocol():
     built_in = {
         "units": "sequence trajectory slice",
-        "fields": "n_step goal",
+        "fields": "n_step goal offsets return_to_go at_start",
         "samplers": "uniform epochs prioritized",
     }
     modules = [(folder, name) for folder, names in built_in.items() for name in names.split()]
@@ -95,11 +95,11 @@ def test_the_map_names_files_that_exist():
 def test_the_public_names():
     """A name that is added here is kept for good."""
     assert " ".join(ts.__all__) == (
-        "AnchorSampler Anchors AuditReport EligibleAnchors Field FrameStack "
-        "GeometricTrajectoryWindowSampler Goal NStep Plan PrioritizedSampler RandomSampler Reader "
-        "ReplayBuffer SampleUnit SamplerWithoutReplacement Sequence SliceSampler "
-        "SliceSamplerWithoutReplacement Steps Trajectory TrajectoryIndex Transition Window "
-        "WindowUnit as_windows audit last_step plot toy windowed"
+        "AnchorSampler Anchors AtStart AuditReport EligibleAnchors Field FrameStack "
+        "GeometricTrajectoryWindowSampler Goal Mix NStep Offsets Plan PrioritizedSampler "
+        "RandomSampler Reader ReplayBuffer ReturnToGo SampleUnit SamplerWithoutReplacement "
+        "Sequence SliceSampler SliceSamplerWithoutReplacement Steps Trajectory TrajectoryIndex "
+        "Transition Window WindowUnit as_windows audit from_arrays last_step plot toy windowed"
     )
     folders = {module[0] for module in TREES if len(module) > 1}
     assert {name for name in dir(ts) if name[0] != "_"} - folders | {"plot"} == set(ts.__all__)

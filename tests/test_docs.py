@@ -148,7 +148,7 @@ def public_api():
     ]
     for _, cls in list(found):
         if inspect.isclass(cls):
-            parts = cls.__mro__[:4] if cls is ts.ReplayBuffer else [cls]  # It is in four files.
+            parts = cls.__mro__[:5] if cls is ts.ReplayBuffer else [cls]  # It is in five files.
             members = [item for part in parts for item in vars(part).items()]
             documented = {name: getattr(cls, name) for name, member in members if member.__doc__}
             found += [

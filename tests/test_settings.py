@@ -142,9 +142,9 @@ def test_annealing_a_field_tests_no_record_again():
         episodes(9), sampler=ts.PrioritizedSampler(), sample_unit=sequence().with_fields(field)
     )
     rb.sample(1)
-    known = rb._view._eligible
+    known = rb._sampling._eligible
     field.n = rb.sampler.beta = 1
-    assert rb.sample(9)["steps_to_next_obs"].max() == 1 and rb._view._eligible is known
+    assert rb.sample(9)["steps_to_next_obs"].max() == 1 and rb._sampling._eligible is known
 
 
 def test_a_users_attribute_that_decides_eligibility():

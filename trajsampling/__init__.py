@@ -6,10 +6,14 @@ import typing as _typing
 from . import toy
 from .audit import AuditReport, audit
 from .buffer.catframes import as_windows, last_step, windowed
+from .buffer.mix import Mix
 from .buffer.replay_buffer import ReplayBuffer
+from .fields.at_start import AtStart
 from .fields.base import Field
 from .fields.goal import Goal
 from .fields.n_step import NStep
+from .fields.offsets import Offsets
+from .fields.return_to_go import ReturnToGo
 from .index.plan import Plan
 from .index.steps import Steps
 from .samplers.base import AnchorSampler
@@ -18,6 +22,7 @@ from .samplers.prioritized import PrioritizedSampler
 from .samplers.slices import SliceSampler, SliceSamplerWithoutReplacement
 from .samplers.uniform import RandomSampler, SamplerWithoutReplacement
 from .store.anchors import Anchors
+from .store.datasets import from_arrays
 from .store.frames import FrameStack
 from .store.reader import Reader
 from .store.sample import Window
@@ -35,18 +40,22 @@ __version__ = "0.1.0"
 __all__ = [
     "AnchorSampler",
     "Anchors",
+    "AtStart",
     "AuditReport",
     "EligibleAnchors",
     "Field",
     "FrameStack",
     "GeometricTrajectoryWindowSampler",
     "Goal",
+    "Mix",
     "NStep",
+    "Offsets",
     "Plan",
     "PrioritizedSampler",
     "RandomSampler",
     "Reader",
     "ReplayBuffer",
+    "ReturnToGo",
     "SampleUnit",
     "SamplerWithoutReplacement",
     "Sequence",
@@ -60,6 +69,7 @@ __all__ = [
     "WindowUnit",
     "as_windows",
     "audit",
+    "from_arrays",
     "last_step",
     "plot",
     "toy",

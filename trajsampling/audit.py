@@ -14,11 +14,11 @@ from torchrl.data import ReplayBuffer as StockBuffer
 from . import _checks
 from .buffer import internals
 from .buffer.batch import as_batch
-from .buffer.replay_buffer import ReplayBuffer
+from .buffer.reading import Reading
 from .index.arrays import Array, changes
 from .index.steps import Steps, steps_at, stored
 from .samplers.internals import generator_of
-from .samplers.view import View
+from .samplers.sampling import Sampling
 from .store.continuity import continues
 from .store.continuity import observation_keys as default_keys
 from .store.keys import DONE_KEY, MASK_KEY, TRAJ_KEY, TRUNCATED, Keys
@@ -70,7 +70,7 @@ def indexed(
     rb: StockBuffer, traj_key: Any = TRAJ_KEY, step_key: Any = ..., done_key: Any = DONE_KEY
 ) -> Records:
     """Our buffer's own index, or a new one of a stock buffer's storage as it stands."""
-    if isinstance(rb, ReplayBuffer):
+    if isinstance(rb, Reading):
         with rb._current() as records:
             pass
     else:
@@ -117,7 +117,7 @@ def _window_starts(
 
 def _rehearsal(rb: StockBuffer, records: Records, batch_size: int) -> Iterator[tuple[Any, ...]]:
     """From a copy of the sampler: batches, their info, their slots, and each position's window."""
-    if not (isinstance(rb, ReplayBuffer) and rb._view):
+    if not (isinstance(rb, Reading) and rb._sampling):
         for data, info in internals.rehearse(rb, batch_size):
             index = info["index"]
             slots = records.slots(
@@ -125,11 +125,16 @@ def _rehearsal(rb: StockBuffer, records: Records, batch_size: int) -> Iterator[t
             )
             yield data, info, slots, _window_starts(rb, slots, info, data, batch_size).cumsum()
     with rb._current():
-        view = View(records, copy.deepcopy(rb._view.sampler, {id(records): records}), rb._unit)
+        sampling = Sampling(
+            records,
+            copy.deepcopy(rb._sampling.sampler, {id(records): records}),
+            rb._unit,
+            rb._where,
+        )
     while True:
         with rb._current():
-            window = view.sample(batch_size, generator_of(rb))
-            data, info = as_batch(view, window, stamped=rb._stamped)
+            window = sampling.sample(batch_size, rb._generator())
+            data, info = as_batch(sampling, window)
         numbers = window._plan.spread(np.arange(len(window._plan.anchors)) + 1)
         yield data, info, records.slots(info["index"]), numbers.ravel()
 
@@ -177,18 +182,16 @@ def audit(
         raise ValueError("This buffer has no batch_size. Pass one to audit().")
     records = indexed(rb, traj_key, step_key, done_key)
     index, everyone = records.index, stored(records.index)
-    unit = rb._unit if isinstance(rb, ReplayBuffer) else internals.unit_of(rb)
+    unit = rb._unit if isinstance(rb, Reading) else internals.unit_of(rb)
     gap, across = (
         getattr(unit, "dilation", 1),
         getattr(unit, "episode_boundary", "") == "include_reset",
     )
-    own_offsets = (
-        isinstance(rb, ReplayBuffer) and type(unit).__module__.split(".")[0] != __package__
-    )
+    own_offsets = isinstance(rb, Reading) and type(unit).__module__.split(".")[0] != __package__
     broken = _breaks(records, everyone, observation_keys)
     counts, drawn = np.zeros(3, int), np.zeros(len(index), int)
 
-    with _random_state_kept(generator_of(rb)):
+    with _random_state_kept(rb._generator() if isinstance(rb, Reading) else generator_of(rb)):
         for data, info, slots, number in _rehearsal(rb, records, batch_size):
             valid, learning = (
                 _mask(info, slots, key) for key in ("validity_mask", "learning_mask")

@@ -194,5 +194,5 @@ pyplot.show()
 #    :math:`3 / (1 - p)`, here 300.
 #
 # :term:`Eysenbach et al. (2022)` build contrastive RL on these pairs.
-# :doc:`../5_evidence/4_occupancy` measures the bias of truncation, and :doc:`../6_agents/3_maze`
+# :doc:`../6_evidence/4_occupancy` measures the bias of truncation, and :doc:`../7_agents/3_maze`
 # learns from it. Next: :doc:`7_goals`.

@@ -156,5 +156,5 @@ print(f"current {(offsets == 0).float().mean():.3f}, random {(offsets == -1).flo
 #    Always the final state, since :math:`(1 - \gamma) \gamma^{d-1}` is 0 for every nearer one. That
 #    is HER's *final* strategy.
 #
-# HER is by :term:`Andrychowicz et al. (2017)`, and :doc:`../5_evidence/3_bit_flipping` repeats
+# HER is by :term:`Andrychowicz et al. (2017)`, and :doc:`../6_evidence/3_bit_flipping` repeats
 # their first experiment. Next: :doc:`8_own_unit`.

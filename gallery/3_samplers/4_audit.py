@@ -147,5 +147,5 @@ print(report.breaks, f"breaks, mixed: {report.mixed:.0%}")
 #    No. It reads the unit's policy, and allows a joint from one episode's end to the next one's
 #    start. A joint anywhere else still counts.
 #
-# For the harm that such windows do, see :doc:`../5_evidence/1_mixed_windows`. The last lesson of
+# For the harm that such windows do, see :doc:`../6_evidence/1_mixed_windows`. The last lesson of
 # this part is :doc:`5_own_sampler`.

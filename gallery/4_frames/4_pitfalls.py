@@ -154,4 +154,4 @@ for name, rb in (("slices", sliced), ("FrameStack", ours)):
 #    this test, because the stacks that are drawn are right.
 #
 # That is the end of the lessons. Part 5 asks whether all this care pays, beginning with
-# :doc:`../5_evidence/1_mixed_windows`.
+# :doc:`../6_evidence/1_mixed_windows`.

@@ -118,7 +118,7 @@ def test_the_kernel_never_reads_a_value_on_the_host():
         return {event.name for event in profile.events()} & {"aten::item", "aten::nonzero"}
 
     rb = buffer(episodes(9, 30), size=40_000, sampler=Sampler(3, 8, 0.9))
-    counts = rb._view.anchors(1)[0].follow(Counts, 3, 8)
+    counts = rb._sampling.anchors(1)[0].follow(Counts, 3, 8)
 
     def draw(device):
         u, columns = (

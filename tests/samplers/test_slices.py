@@ -25,7 +25,8 @@ def test_keys_and_flags_are_torchrls(stock, with_init, options):
     ours = buffer(data, stock=stock, sampler=ts.SliceSampler(**options)).sample(1200)
     theirs = buffer(data, stock=True, sampler=rl.SliceSampler(traj_key=IDS, **options)).sample(1200)
     keys = sorted(theirs.exclude("index").keys(True, True), key=str)
-    assert set(ours.keys(True, True)) == {*keys, "index", "anchor_index"}
+    added = {"index", "anchor_index"} | (set() if stock else {"index_generation"})
+    assert set(ours.keys(True, True)) == {*keys, *added}
 
     def rows(batch):
         return {

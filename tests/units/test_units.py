@@ -156,9 +156,9 @@ def test_the_law_of_goals(gamma, overflow, finished):
         weights = [(1 - gamma) * w for w in weights[:4]] + [gamma**4]
     law = {d + 1: 0.7 * w / sum(weights) for d, w in enumerate(weights)}
     offset, goal = batch["goal_offset"], batch["goal", "observation"]
-    assert_follows(offset, law | {0: 0.1, -1: 0.2})
+    assert_follows(offset, law | {0: 0.1 + 0.2 / 8, -1: 0.2 * 7 / 8})  # One in eight is b1 itself.
     assert (goal[offset >= 0, 0] == 1).all() and (goal[:, 1] == 1 + offset)[offset >= 0].all()
-    assert_follows((2 * goal[:, 0] + goal[:, 1])[offset < 0], dict.fromkeys(range(8), 1))
+    assert_follows((2 * goal[:, 0] + goal[:, 1])[offset < 0], dict.fromkeys({*range(8)} - {3}, 1))
 
 
 class Around(ts.SampleUnit):

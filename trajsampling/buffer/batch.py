@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
 
-from ..samplers.view import View
+from ..samplers.sampling import Sampling
 from ..store.entries import nest
 from ..store.sample import Window
 
@@ -14,16 +15,15 @@ _INFO = "index anchor_index index_generation validity_mask learning_mask priorit
 _PROTECTED = ("index", "anchor_index", "index_generation", "priority_weight")
 
 
-def as_batch(view: View, window: Window, *, stamped: bool) -> tuple[TensorDict, dict[Any, Any]]:
-    records, entries, slots = view.records, window._entries, window._plan.steps.slot
+def as_batch(sampling: Sampling, window: Window) -> tuple[TensorDict, dict[Any, Any]]:
+    records, entries, slots = sampling.records, window._entries, window._plan.steps.slot
     columns = records.columns
     entries["index"] = records.torchrl_index(slots)
-    if stamped:
-        where = slots.numpy(force=True) if isinstance(slots, torch.Tensor) else slots
-        entries["index_generation"] = columns.upload(records.index.generations(where))
+    if type(slots) is np.ndarray:  # A plan that is made on a device brings its own.
+        entries["index_generation"] = columns.upload(records.index.generations(slots))
     info = {key: entries[key] for key in _INFO if key in entries}
-    if view.sampler._epochs:
-        info["epoch"] = view.sampler._epochs.number
+    if sampling.sampler._epochs:
+        info["epoch"] = sampling.sampler._epochs.number
     shape = tuple(slots.shape)
     return nest(entries, shape, columns.groups, columns.contents.device, len(shape) == 2), info
 

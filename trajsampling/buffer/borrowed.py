@@ -97,11 +97,17 @@ class Borrowed(AnchorSampler):
         return super().can_draw(eligible, count)
 
 
-def as_anchor_sampler(sampler: Any, *, unit: bool, frames: bool) -> AnchorSampler | None:
-    """``None`` leaves sampling to TorchRL altogether."""
-    name, conditioned = type(sampler).__name__, unit or frames
+def has_own_unit(sampler: Any) -> bool:
     if isinstance(sampler, AnchorSampler):
-        if unit and type(sampler).own_unit is not AnchorSampler.own_unit:
+        return type(sampler).own_unit is not AnchorSampler.own_unit
+    return isinstance(sampler, torchrl.SliceSampler)
+
+
+def as_anchor_sampler(sampler: Any, *, unit: bool, narrowed: bool) -> AnchorSampler | None:
+    """``narrowed`` by ``frames`` or ``where``. ``None`` leaves sampling to TorchRL altogether."""
+    name, conditioned = type(sampler).__name__, unit or narrowed
+    if isinstance(sampler, AnchorSampler):
+        if unit and has_own_unit(sampler):
             raise ValueError(
                 f"{name} shapes its own windows, so it takes no sample_unit. Drop the unit, or use "
                 "ts.RandomSampler or ts.PrioritizedSampler with it."
@@ -114,7 +120,7 @@ def as_anchor_sampler(sampler: Any, *, unit: bool, frames: bool) -> AnchorSample
         return Borrowed(sampler, conditioned=conditioned)
     if conditioned:
         raise ValueError(
-            f"TorchRL's {name} cannot be combined with a sample_unit or frames. Use "
+            f"TorchRL's {name} cannot be combined with a sample_unit, frames or where. Use "
             "ts.SliceSampler, or ts.Sequence with ts.RandomSampler or ts.PrioritizedSampler."
         )
     return None

@@ -11,7 +11,7 @@ from torchrl.data import TensorStorage
 
 from ..index.arrays import Array
 from ..index.saved import from_arrays, to_arrays
-from ..samplers.view import View
+from ..samplers.sampling import Sampling
 from ..store import internals
 from ..store.columns import Columns
 from ..store.entries import nest, objects, path
@@ -42,10 +42,10 @@ def describe(records: Records, sampler: object) -> dict[str, Any]:
     return json.loads(json.dumps({"format": FORMAT, "settings": settings, "keys": stored}))
 
 
-def arrays_of(records: Records, view: View | None) -> dict[str, Array]:
+def arrays_of(records: Records, sampling: Sampling | None) -> dict[str, Array]:
     arrays = to_arrays(records.index)
     arrays["source_rows"] = np.array(list(records.rows.items()), np.int64).reshape(-1, 2)
-    for name, value in (view.sampler.get_state() if view else {}).items():
+    for name, value in (sampling.sampler.get_state() if sampling else {}).items():
         if (array := np.array(value)).dtype.kind not in "biuf":
             raise TypeError(
                 f"get_state() must give numbers or arrays of them, but {name!r} is not."
@@ -158,7 +158,7 @@ def make_room(records: Records, checkpoint: Checkpoint) -> None:
 
 
 def restore(
-    records: Records, view: View | None, found: Checkpoint, arrays: dict[str, Array]
+    records: Records, sampling: Sampling | None, found: Checkpoint, arrays: dict[str, Array]
 ) -> None:
     """Install our part, once TorchRL has loaded its own."""
     saved = found.saved
@@ -168,6 +168,8 @@ def restore(
         records.columns.write({key: column}, np.arange(len(column)))
     records.attach()
     records.clear()
+    if "priority" in arrays and found.header is not None:  # A view may come for them later.
+        records.prioritize()
     if arrays:
         from_arrays(records.index, arrays, saved.length)
     records.rows = dict(arrays["source_rows"].tolist()) if "source_rows" in arrays else {}
@@ -175,11 +177,11 @@ def restore(
         records.boundary_frames.restore(arrays, records.columns)
     internals.note_write(records.storage, saved.length, _newest(saved))
     accept(records)
-    if view:
-        view.sampler.reset()
+    if sampling:
+        sampling.sampler.reset()
         if state := {
             name.removeprefix("sampler_"): array.copy() if array.ndim else array.item()
             for name, array in arrays.items()
             if name.startswith("sampler_") or name in _UNPREFIXED
         }:
-            view.sampler.set_state(state)
+            sampling.sampler.set_state(state)

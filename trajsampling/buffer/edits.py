@@ -11,7 +11,8 @@ from ..index.arrays import Array
 from ..store.internals import leaves
 from ..store.records import Records
 from ..store.sync import accept
-from ..store.write import guard_frames, insist
+from ..store.values import as_array
+from ..store.write import guard_frames, insist, log_edit
 from .internals import bump_generations
 
 
@@ -33,11 +34,24 @@ def addressed(records: Records, index: Any) -> Array:
     return np.ravel(which.astype(np.int64) % size)
 
 
-def edit(records: Records, keys: Iterable[NestedKey], change: Callable[[], object]) -> None:
+def in_rows(records: Records, index: Any) -> Array | None:
+    """Slots that include all that this index into the storage means. ``None`` is all of them."""
+    first, width = index[0] if isinstance(index, tuple) else index, records.columns.width
+    count = records.index.capacity // width
+    rows = np.arange(*first.indices(count)) if isinstance(first, slice) else as_array(first)
+    if (rows := np.ravel(rows)).dtype.kind not in "iu":
+        return None
+    return np.ravel(rows.astype(np.int64)[:, None] % count * width + np.arange(width))
+
+
+def edit(
+    records: Records, keys: Iterable[NestedKey], slots: Array | None, change: Callable[[], object]
+) -> None:
     """Change these columns in place. Unless one is a label, spare the next sample a scan."""
     keys = [unravel_key(key) for key in keys]
     guard_frames(records, keys)
     labelling = records.keys.used(records.columns.leaves).values()
+    log_edit(records, keys, slots)
     insist(change)
     if not any(key in labelling or key not in records.columns.leaves for key in keys):
         accept(records)
@@ -65,5 +79,10 @@ def conditionally(
     if (version := options.get("version")) is not None and torch.as_tensor(version).ndim:
         options["version"] = torch.as_tensor(version).reshape(-1)
     keys = [*leaves(TensorDict(patch), {}), *filter(None, [options.get("version_key")])]
-    edit(records, keys, lambda: results.append(update(**options)))
+    edit(
+        records,
+        keys,
+        slots.ravel().clip(0, records.index.capacity - 1),
+        lambda: results.append(update(**options)),
+    )
     return results[0].reshape(slots.shape) if slots.ndim > 1 else results[0]

@@ -62,6 +62,51 @@ def unit_of(buffer: ReplayBuffer) -> Any:
     return buffer._sample_unit
 
 
+def reading_options(buffer: "BufferBase") -> dict[str, Any]:
+    """What a view is built with, so that it reads as the buffer does and changes nothing."""
+    return {
+        "collate_fn": buffer._collate,
+        "pin_memory": buffer._pin_memory,
+        "priority_key": buffer.priority_key,
+        "checkpointer": buffer.storage.checkpointer,
+    }
+
+
+def read_from(buffer: ReplayBuffer, storage: Any) -> None:
+    buffer._storage = storage
+
+
+def seed_alone(buffer: ReplayBuffer, generator: torch.Generator | None) -> None:
+    """``set_rng`` for a buffer whose storage is another's."""
+    buffer._rng = buffer._sampler._rng = generator
+
+
+def fresh_copy(sampler: Any) -> Any:
+    twin = copy.deepcopy(sampler)
+    twin._empty()
+    return twin
+
+
+def allow_batch_size(buffer: ReplayBuffer, size: int) -> None:
+    """Let a Mix ask for another size than the buffer's own."""
+    if size != buffer.batch_size:
+        if buffer._prefetch:
+            raise ValueError(
+                f"A member of the Mix prefetches batches of {buffer.batch_size}, but its share is "
+                f"{size}. Make the two equal, or put its view() in the Mix."
+            )
+        buffer._warned_batch_size_conflict = True
+
+
+def priority_key(member: Any) -> Any:
+    """Of a buffer, or of the one behind a Ray client."""
+    if isinstance(member, ReplayBuffer):
+        return member.priority_key
+    if "priority_key" not in vars(member):
+        member.priority_key = member._actor._getattr.remote("priority_key").future().result()
+    return member.priority_key
+
+
 class _Condition(threading.Condition):
     """Each process has its own: one that is shared would stay with a killed process."""
 
@@ -176,8 +221,7 @@ class BufferBase(TensorDictReplayBuffer):
     @contextmanager
     def _locked(self) -> Iterator[None]:
         """Exclude other threads and, if shared, other processes. Not reentrant when shared."""
-        self._ensure_ready()
-        threads, processes = self._both_locks
+        threads, processes = self._locks()
         with threads, processes:
             yield
 
@@ -249,6 +293,9 @@ class BufferBase(TensorDictReplayBuffer):
         transforms = self._transform
         return transforms is not None and len(transforms._modules["transforms"]._modules) > 0
 
+    def _generator(self) -> torch.Generator | None:
+        return self._rng
+
     def _wake_waiters(self) -> None:
         self._notify_replay_state_change()
 
@@ -266,17 +313,18 @@ class BufferBase(TensorDictReplayBuffer):
         return (data, info) if return_info else data
 
     def _sample(self, batch_size: int) -> tuple[Any, dict[Any, Any]]:
-        threads, processes = self._both_locks
+        threads, processes = self._locks()
         with threads, processes:
             drawn = self._own_sample(batch_size)
-        if drawn is None:
-            return super()._sample(batch_size)
-        data, info = drawn
+        return super()._sample(batch_size) if drawn is None else self._finished(*drawn)
+
+    def _finished(self, data: Any, info: dict[Any, Any]) -> tuple[Any, dict[Any, Any]]:
+        """Outside the locks: collate, transform and pin."""
         if self._has_transforms():
             with _set_dispatch_td_nn_modules(True):
                 data = transformed(self._collate(data), info, self._transform)
         else:
             data = self._collate(data)
         if self._pin_memory and isinstance(data, TensorDictBase):
-            data = data.apply(lambda leaf: leaf.pin_memory() if leaf.is_cpu else leaf)
+            data = data.apply(lambda leaf: leaf.contiguous().pin_memory() if leaf.is_cpu else leaf)
         return data, info

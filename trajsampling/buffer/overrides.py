@@ -53,6 +53,7 @@ class Fixed:
     def __set__(self, buffer: Any, value: Any) -> None:
         if type(buffer).__module__.partition(".")[0] in _OURS_OR_TORCHRLS:
             raise AttributeError(
-                f"{self.name} is fixed when a buffer is built. Build another on the same storage."
+                f"{self.name} is fixed when a buffer is built. Build another on the same storage, "
+                "or a view."
             )
         vars(buffer)[self.name] = value

@@ -6,17 +6,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
+from tensordict import NestedKey
 from torchrl.data import ImmutableDatasetWriter, RoundRobinWriter
 from torchrl.data.replay_buffers import samplers as torchrl
 
 from .. import _checks
-from ..samplers.prioritized import PrioritizedSampler
-from ..samplers.view import View
+from ..samplers.sampling import Sampling
 from ..store.frames import FrameStack
 from ..store.keys import Keys
 from ..store.locks import Locks
 from ..store.records import Records
 from ..store.sync import sync
+from ..store.where import check_where
 from ..store.write import insist
 from ..units.base import SampleUnit, Transition
 from . import internals, overrides, priorities
@@ -48,11 +50,13 @@ class Parts(internals.BufferBase):
     _keys: Keys
     _frames: FrameStack | None
     _given_unit: SampleUnit | None
+    _where: NestedKey | None = None
+    _era = 0  # how often all records were replaced, which views follow
     _records: Records
-    _view: View | None  # None leaves sampling to TorchRL
+    _sampling: Sampling | None  # None leaves sampling to TorchRL
     _forked_at: int | None = None  # in a DataLoader's worker: the index's version at its start
 
-    frames, prefetch, pin_memory, collate_fn = (overrides.Fixed() for _ in range(4))
+    frames, prefetch, pin_memory, collate_fn, where = (overrides.Fixed() for _ in range(5))
     traj_key, step_key, done_key, source_key, env_key = (overrides.Fixed() for _ in range(5))
 
     def _ready(self) -> None:
@@ -61,11 +65,14 @@ class Parts(internals.BufferBase):
     def _locks_in_use(self) -> Locks:
         return self._records.locks
 
+    def _no_index(self) -> torch.Tensor:
+        return torch.zeros((0, 2) if self.storage.ndim == 2 else 0, dtype=torch.long)
+
     def _check_read_by_torchrl(self) -> None:
-        if self._given_unit is not None or self._frames is not None:
+        if any(part is not None for part in (self._given_unit, self._frames, self._where)):
             raise TypeError(
                 "A ReplayBufferEnsemble reads its members' storages itself, so it applies no "
-                "sample_unit and no frames. Sample each buffer, and concatenate the batches."
+                "sample_unit, frames or where. Use ts.Mix."
             )
         with self._current() as records:
             check_whole(records)
@@ -82,18 +89,17 @@ class Parts(internals.BufferBase):
             raise ValueError(
                 "Leave dim_extend out, and keep ndim: time is a write's last dimension."
             )
-        has_unit, has_frames = unit is not None, self._frames is not None
-        anchors = as_anchor_sampler(sampler, unit=has_unit, frames=has_frames)
+        narrowed = self._frames is not None or self._where is not None
+        anchors = as_anchor_sampler(sampler, unit=unit is not None, narrowed=narrowed)
         overrides.check(self, storage, sampler, writer, gathers=anchors is not None)
         with records.locks.threads, records.locks.processes:
             sync(records)
+            check_where(records, self._where)
             if anchors:
                 anchors._bind(records)
         self._records, self._given_unit, self._unit = records, unit, unit or Transition()
-        self._view = View(records, anchors, self._unit) if anchors else None
-        self._edits_seen = self._view.edits if self._view else 0
-        prioritized = isinstance(sampler, (PrioritizedSampler, torchrl.PrioritizedSampler))
-        self._stamped = prioritized or writer.tracks_generations
+        self._sampling = Sampling(records, anchors, self._unit, self._where) if anchors else None
+        self._edits_seen = self._sampling.edits if self._sampling else 0
         self._parts = sampler, writer  # quicker than properties
         self._their_priorities = isinstance(sampler, torchrl.PrioritizedSampler)
         self._hooks = {
@@ -121,9 +127,11 @@ class Parts(internals.BufferBase):
     def _redraw(self) -> None:
         """Drop the prefetched batches, and give their anchors back to the epoch."""
         with self._dropping_prefetched() as drawn, self._locks()[0]:
-            if self._view and (epochs := self._view.sampler._epochs):
-                epochs.undo(getattr(self._view.sampler, "sampler", self._view.sampler), drawn)
-            self._edits_seen = self._view.edits if self._view else 0
+            if self._sampling and (epochs := self._sampling.sampler._epochs):
+                epochs.undo(
+                    getattr(self._sampling.sampler, "sampler", self._sampling.sampler), drawn
+                )
+            self._edits_seen = self._sampling.edits if self._sampling else 0
 
     @property
     def sample_unit(self) -> SampleUnit:
@@ -166,8 +174,8 @@ class Parts(internals.BufferBase):
                 self._leave(self.storage)
                 storage.attach(self)
                 self.writer.register_storage(storage)
-                if self._view:
-                    self._view.sampler.reset()
+                if self._sampling:
+                    self._sampling.sampler.reset()
         previous = super().set_storage(storage, collate_fn)
         self._align_writer()
         return previous
@@ -208,5 +216,5 @@ class Parts(internals.BufferBase):
         state = super().__getstate__()
         if self._read_only:
             return state
-        tied = [self.storage, self.writer, self._records, self._view, self._parts]
+        tied = [self.storage, self.writer, self._records, self._sampling, self._parts]
         return detached(state, self._records, tied, [self, self.sampler, self._unit, self._frames])

@@ -32,7 +32,9 @@ class Saving(Parts):
     def _our_part(self) -> tuple[dict[str, Any], dict[str, Any]]:
         sync(records := self._records)
         self._align_writer()
-        return checkpoint.describe(records, self.sampler), checkpoint.arrays_of(records, self._view)
+        return checkpoint.describe(records, self.sampler), checkpoint.arrays_of(
+            records, self._sampling
+        )
 
     def dumps(self, path: Any) -> None:
         """Save to a folder. However this ends, the folder holds a whole checkpoint."""
@@ -87,8 +89,9 @@ class Saving(Parts):
         records.index.loading = True
         with checkpointers.using(storage, given) if hooked else nullcontext():
             load()
-        checkpoint.restore(records, self._view, found, arrays)
-        self._edits_seen = self._view.edits if self._view else 0
+        checkpoint.restore(records, self._sampling, found, arrays)
+        self._edits_seen = self._sampling.edits if self._sampling else 0
+        self._era += 1
         for one in (records, *records.siblings()):
             one.index.loading = False
         self._wake_waiters()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -51,9 +52,6 @@ class Writing(Parts):
             ndim, data = data.ndim, self.transform.inv(data.unsqueeze(-1))
             timed = data is not None and data.ndim > ndim
         return self._append(data, source, True, timed=timed, single=single)
-
-    def _no_index(self) -> torch.Tensor:
-        return torch.zeros((0, 2) if self.storage.ndim == 2 else 0, dtype=torch.long)
 
     def _checked(self, data: Any) -> Any:
         self._ensure_ready()
@@ -108,7 +106,7 @@ class Writing(Parts):
             write.append(records, incoming, None if hooked else values, then)
         if hooked:
             self.update_priority(records.torchrl_index(in_order[0]), torch.as_tensor(values))
-        if self._view is None:
+        if self._sampling is None:
             self._wake_waiters()
         return index
 
@@ -156,29 +154,27 @@ class Writing(Parts):
         else:
             self._assign(slice(None), column)
 
-    def _edit(
-        self, keys: Iterable[NestedKey], change: Callable[..., Any], *args: Any, **kwargs: Any
-    ) -> Any:
+    def _edit(self, keys: Iterable[NestedKey], change: Callable[[], Any], index: Any = ...) -> Any:
         with self._current() as records:
-            edits.edit(records, keys, lambda: change(*args, **kwargs))
+            edits.edit(records, keys, edits.in_rows(records, index), change)
         return self
 
     def set_(self, key: NestedKey, value: Any) -> Any:
-        return self._edit([key], super().set_, key, value)
+        return self._edit([key], partial(super().set_, key, value))
 
     def set_at_(self, key: NestedKey, value: Any, index: Any) -> Any:
-        return self._edit([key], super().set_at_, key, value, index)
+        return self._edit([key], partial(super().set_at_, key, value, index), index)
 
     def update_(self, input_dict_or_td: Any, clone: bool = False, **kwargs: Any) -> Any:
         keys = leaves(TensorDict(input_dict_or_td), {})
-        return self._edit(keys, super().update_, input_dict_or_td, clone, **kwargs)
+        return self._edit(keys, partial(super().update_, input_dict_or_td, clone, **kwargs))
 
     def update_if_present(self, *, index: Any, generation: Any, patch: Any, **kwargs: Any) -> Any:
         update = super().update_if_present
         if not self.writer.tracks_generations:  # TorchRL says what is needed.
             return update(index=index, generation=generation, patch=patch, **kwargs)
         with self._current() as records, self._lock_held():
-            if self._view:
+            if self._sampling:
                 generation = edits.writers_generation(records, self.writer, index, generation)
             options = kwargs | {"generation": generation}
             return edits.conditionally(records, update, index, patch, options)
@@ -192,8 +188,9 @@ class Writing(Parts):
             for records in (self._records, *self._records.siblings()):
                 records.index.loading = False
             sync(self._records)
-            if self._view:
-                self._view.sampler.reset()
+            self._era += 1
+            if self._sampling:
+                self._sampling.sampler.reset()
 
         self._ensure_ready()
         with self._dropping_prefetched(), self._readiness_first(), self._lock_held():

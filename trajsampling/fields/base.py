@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from tensordict import NestedKey
+from tensordict import NestedKey, unravel_key
 
+from ..index.plan import Plan
 from ..index.steps import Steps
 from ..units.base import Transition, WindowUnit
 
@@ -18,8 +19,25 @@ if TYPE_CHECKING:
 def clash(first: Field, second: Field, key: NestedKey) -> ValueError:
     return ValueError(
         f"{type(first).__name__} and {type(second).__name__} both write {key!r}. Drop one of the "
-        "fields, or give it another out_key."
+        "fields, give it another out_key, or leave that entry out of the writes."
     )
+
+
+def named(names: Iterable[NestedKey], keys: list[NestedKey], *, strict: bool = True) -> list[Any]:
+    """The keys that these names mean: a group stands for all that is in it."""
+    found = []
+    for name in names:
+        group = (name,) if isinstance(name, str) else name
+        meant = [name] if name in keys else [key for key in keys if key[: len(group)] == group]
+        if strict and not meant:
+            raise KeyError(f"The records have no {name!r}. Their keys are {keys}.")
+        found += meant
+    return found
+
+
+def suffixed(key: NestedKey, suffix: str) -> NestedKey:
+    """A key beside this one."""
+    return key + suffix if isinstance(key, str) else unravel_key((*key[:-1], key[-1] + suffix))
 
 
 class Field(WindowUnit):
@@ -45,9 +63,18 @@ class Field(WindowUnit):
     out_keys: Sequence[NestedKey] = ()
     """Keys that it writes, so that a clash is refused at once and not at the first sample."""
 
+    needs_end: bool = False
+    """Whether only records whose run holds the end of a finished trajectory are eligible."""
+
     def compute(self, steps: Steps, read: Reader, rng: np.random.Generator) -> dict[NestedKey, Any]:
         """Tensors or arrays by key. Each one's shape starts with that of ``steps``."""
         raise NotImplementedError(f"{type(self).__name__} must define compute().")
+
+    def compute_windows(
+        self, plan: Plan, read: Reader, rng: np.random.Generator
+    ) -> dict[NestedKey, Any]:
+        """Write this in place of :meth:`compute` if it matters where windows start and end."""
+        return self.compute(plan.steps, read, rng)
 
     def replaces(self, keys: list[NestedKey]) -> list[NestedKey]:
         """Which of these stored entries it writes itself, so that the buffer need not read them."""
@@ -55,9 +82,12 @@ class Field(WindowUnit):
 
     def eligible(self, steps: Steps) -> Any:
         # Its history is part of the lookback that every anchor must have.
-        return steps.after >= self.future if self.future else np.ones(steps.shape, bool)
+        able = steps.after >= self.future if self.future else np.ones(steps.shape, bool)
+        return able & steps.finishes if self.needs_end else able
 
-    reach = WindowUnit.reach
+    @property
+    def reach(self) -> tuple[int, int] | None:
+        return None if self.needs_end else (self.history, self.future)
 
     def with_fields(self, *fields: Field) -> WindowUnit:
         return Transition().with_fields(self, *fields)
@@ -69,8 +99,10 @@ class Field(WindowUnit):
     def _check_on(self, unit: WindowUnit) -> None:
         self._check_exact_on(unit)
         for other in unit._fields:
-            for key in set(self.out_keys) & set(other.out_keys):
-                raise clash(other, self, key)
+            for one, two in ((other, self), (self, other)):
+                keys = list(one.out_keys)
+                for key in set(keys) & {*two.out_keys, *two.replaces(keys)}:
+                    raise clash(other, self, key)
 
     def _check_exact_on(self, unit: WindowUnit) -> None:
         kind, fault = type(self), None
@@ -80,5 +112,7 @@ class Field(WindowUnit):
             fault = "only the anchor's future is certain. Set future = 0 and heed steps.after"
         elif kind.eligible is not Field.eligible and unit.crosses_resets:
             fault = "its eligible() sees only the anchor's episode. Keep windows within one"
+        elif self.needs_end and unit.crosses_resets:
+            fault = "a later episode in the window may be unfinished. Keep windows within one"
         if fault:
             raise ValueError(f"{kind.__name__} cannot be exact on {type(unit).__name__}: {fault}.")

@@ -9,25 +9,29 @@ import numpy as np
 from tensordict import NestedKey, unravel_key
 
 from .. import _checks, _settings
-from ..index.arrays import geometric
+from ..index.arrays import Array, geometric
 from ..index.steps import Steps
-from .base import Field
+from .base import Field, named, suffixed
 
 if TYPE_CHECKING:
     from ..store.reader import Reader
 
 
 class Goal(Field):
-    """A goal from each record's own future.
+    """A goal from each record's own trajectory.
 
-    Each record draws ``d >= 1`` with probability proportional to ``gamma ** (d - 1)``.
-    ``("goal", key)`` is ``("next", key)`` of step ``t + d - 1``, and ``goal_offset`` is ``d``.
+    ``("goal", key)`` is ``("next", key)`` of step ``t + d - 1``, and ``goal_offset`` is ``d``. The
+    offset is 0 whenever the goal is the record's own state, and -1 for any other goal that is
+    random or lies in the past.
 
     Args:
         gamma: From 0 (always the next observation) to 1 (uniform over the future).
-        keys: The entries that make a goal.
-        p_current: Probability that the goal is the record's own root entry (offset 0).
-        p_random: Probability that it is the root entry of any eligible anchor (offset -1).
+        keys: The entries that make a goal. A group stands for all of its entries.
+        strategy: ``"future"`` draws ``d >= 1`` with probability proportional to
+            ``gamma ** (d - 1)``. ``"final"`` takes the trajectory's last step, so it must be
+            finished and that step stored. ``"episode"`` takes any step of the run, uniformly.
+        p_current: Probability that the goal is the record's own root entry.
+        p_random: Probability that it is the root entry of any eligible anchor.
         overflow: ``"renormalize"`` spreads the mass beyond the run's end over the rest.
             ``"clamp"`` gives it to the last step, if that finishes the trajectory.
         out_key: The name that stands for ``goal`` in both keys.
@@ -43,49 +47,72 @@ class Goal(Field):
     _rules = {
         **dict.fromkeys(["gamma", "p_current", "p_random"], _settings.number(1)),
         "keys": _checks.keys,
+        "strategy": _settings.choice("future", "final", "episode"),
         "overflow": _settings.choice("renormalize", "clamp"),
         "out_key": _checks.key,
     }
+    strategy = "future"
 
     def __init__(
         self,
         gamma: float = 1.0,
         *,
         keys: Sequence[NestedKey] = ("observation",),
+        strategy: str = "future",
         p_current: float = 0.0,
         p_random: float = 0.0,
         overflow: str = "renormalize",
         out_key: NestedKey = "goal",
     ) -> None:
         self.gamma, self.keys, self.overflow, self.out_key = gamma, keys, overflow, out_key
-        self.p_current, self.p_random = p_current, p_random
+        self.strategy, self.p_current, self.p_random = strategy, p_current, p_random
         self._settle()
 
     def _derive(self) -> None:
         _checks.number("p_current + p_random", self.p_current + self.p_random, 1)
+        if self.strategy != "future" and (self.gamma != 1 or self.overflow != "renormalize"):
+            raise ValueError(
+                f"strategy={self.strategy!r} has no use for gamma or overflow. Leave them out."
+            )
+
+    @property
+    def needs_end(self) -> bool:  # type: ignore[override]
+        return self.strategy == "final"
 
     @property
     def out_keys(self) -> list[NestedKey]:  # type: ignore[override]
-        *group, name = (self.out_key,) if isinstance(self.out_key, str) else self.out_key
         goals = [unravel_key((self.out_key, key)) for key in self.keys]
-        return [*goals, unravel_key((*group, f"{name}_offset"))]
+        return [*goals, suffixed(self.out_key, "_offset")]
 
-    def compute(self, steps: Steps, read: Reader, rng: np.random.Generator) -> dict[NestedKey, Any]:
+    def _distance(self, steps: Steps, history: int, rng: np.random.Generator) -> Array:
+        """To the step whose next entries are the goal. They need so much history."""
+        if self.strategy == "final":
+            return steps.after
+        if self.strategy == "episode":
+            back = steps.before - history * (steps.step > steps.before)
+            return rng.integers(-back, steps.after + 1)
         most = steps.after.astype(np.float64)
         if self.overflow == "clamp":
             most[steps.finishes] = 2.0**62
-        ahead = np.minimum(geometric(np, rng.random(steps.shape), self.gamma, most), steps.after)
-        future, offset = steps.shift(ahead), ahead + 1
-        goals = [read(future, ("next", key)) for key in self.keys]
+        return np.minimum(geometric(np, rng.random(steps.shape), self.gamma, most), steps.after)
+
+    def compute(self, steps: Steps, read: Reader, rng: np.random.Generator) -> dict[NestedKey, Any]:
+        nexts = named([unravel_key(("next", key)) for key in self.keys], read.keys)
+        ahead = self._distance(steps, max(map(read.history, nexts)), rng)
+        goals = read.entries(steps.shift(ahead), nexts)
+        offset = np.maximum(ahead + 1, -1)
 
         if self.p_current or self.p_random:
             u = rng.random(steps.shape)
             current = u < self.p_current
             random = (u < self.p_current + self.p_random) & ~current
-            offset[current], offset[random] = 0, -1
-            roots = steps[current].join(read.anchors.uniform(int(random.sum()), rng))
+            others = read.anchors.uniform(int(random.sum()), rng)
+            offset[current] = 0
+            offset[random] = np.where(others.slot == steps.slot[random], 0, -1)
+            roots = steps[current].join(others)
             where = np.concatenate([np.flatnonzero(current), np.flatnonzero(random)])
-            for key, goal in zip(self.keys, goals, strict=True):
+            for key, goal in goals.items():
                 rows = goal.reshape(ahead.size, *goal.shape[ahead.ndim :])
-                rows[read.upload(where, key)] = read(roots, key)
-        return dict(zip(self.out_keys, [*goals, offset], strict=True))
+                rows[read.upload(where, key)] = read(roots, key[1:])
+        outputs = {unravel_key((self.out_key, key[1:])): goal for key, goal in goals.items()}
+        return outputs | {suffixed(self.out_key, "_offset"): offset}

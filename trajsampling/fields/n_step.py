@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -9,9 +10,9 @@ import torch
 from tensordict import NestedKey
 
 from .. import _checks, _settings
-from ..index.arrays import some
+from ..index.arrays import Array, some
 from ..index.steps import Steps
-from .base import Field
+from .base import Field, named
 
 if TYPE_CHECKING:
     from ..store.reader import Reader
@@ -19,18 +20,27 @@ if TYPE_CHECKING:
 _DONE, _TERMINATED, _TRUNCATED = (("next", name) for name in ("done", "terminated", "truncated"))
 
 
+def stops(steps: Steps, read: Reader) -> Array:
+    """The records at which a sum of rewards stops, even if their run goes on."""
+    # A done that has no other flag beside it, and is followed by a step, ends nothing.
+    says_why = _TERMINATED in read.keys or _TRUNCATED in read.keys
+    return read.terminated(steps) if says_why else np.zeros(steps.shape, bool)
+
+
 class NStep(Field):
     """N-step transitions, which TorchRL's losses take unchanged.
 
     Root entries are the record's. ``"next"`` is that of the last step reached, ``m <= n`` steps
     on; ``m`` is smaller at the end of a run, and at a step whose ``("next", "terminated")`` is
-    true, such as a lost life. An agent's own flag does not shorten it. Each ``"reward"`` under
-    ``"next"`` becomes ``r[t] + gamma * r[t+1] + ... + gamma ** (m-1) * r[t+m-1]``, and
-    ``steps_to_next_obs``, shaped ``[..., 1]``, is ``m``.
+    true, such as a lost life. An agent's own flag does not shorten it. Each reward becomes
+    ``r[t] + gamma * r[t+1] + ... + gamma ** (m-1) * r[t+m-1]``, and ``steps_to_next_obs``, shaped
+    ``[..., 1]``, is ``m``.
 
     Args:
         n: The most steps to look ahead.
         gamma: The discount. Give your loss the same one.
+        reward_keys: The full keys of what is summed; by default every ``"reward"`` under
+            ``"next"``.
 
     >>> rb = ts.ReplayBuffer(
     ...     storage=LazyTensorStorage(9),
@@ -44,26 +54,35 @@ class NStep(Field):
     """
 
     out_keys = ("steps_to_next_obs",)
-    _rules = {"n": _checks.length, "gamma": _settings.number(1)}
+    _rules = {
+        "n": _checks.length,
+        "gamma": _settings.number(1),
+        "reward_keys": _settings.optional(_checks.keys),
+    }
+    reward_keys: Sequence[NestedKey] | None = None
 
-    def __init__(self, n: int, gamma: float) -> None:
-        self.n, self.gamma = n, gamma
+    def __init__(
+        self, n: int, gamma: float, *, reward_keys: Sequence[NestedKey] | None = None
+    ) -> None:
+        self.n, self.gamma, self.reward_keys = n, gamma, reward_keys
 
     def replaces(self, keys: list[NestedKey]) -> list[NestedKey]:
-        return [key for key in keys if isinstance(key, tuple) and key[0] == "next"]
+        nexts = [key for key in keys if isinstance(key, tuple) and key[0] == "next"]
+        return nexts + named(self.reward_keys or (), keys, strict=False)
 
     def compute(self, steps: Steps, read: Reader, rng: np.random.Generator) -> dict[NestedKey, Any]:
         nexts = self.replaces(read.keys)
-        if not (rewards := [key for key in nexts if key[-1] == "reward"]):
+        if self.reward_keys and "next" not in self.reward_keys:
+            rewards = named(self.reward_keys, read.keys)
+        elif self.reward_keys or not (rewards := [key for key in nexts if key[-1] == "reward"]):
             raise KeyError(
-                f'NStep needs ("next", "reward"), but the records have only {read.keys}.'
+                f'NStep needs ("next", "reward"), or a list of full keys as reward_keys. The '
+                f"records have {read.keys}."
             )
         last = np.minimum(steps.after, self.n - 1)
         ahead, time = np.arange(last.max() + 1), len(steps.shape)
         window = steps.window(ahead).steps
-        # A done that has no other flag beside it, and is followed by a step, ends nothing.
-        says_why = _TERMINATED in nexts or _TRUNCATED in nexts
-        if says_why and some(early := read.terminated(window) & (ahead < last[..., None])):
+        if some(early := stops(window, read) & (ahead < last[..., None])):
             last = np.where(early.any(-1), early.argmax(-1), last)
         entries = read.entries(steps.shift(last), [key for key in nexts if key not in rewards])
         if _TERMINATED not in entries and {_DONE, _TRUNCATED} <= entries.keys():

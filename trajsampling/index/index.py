@@ -8,7 +8,7 @@ import numpy as np
 
 from . import commit, runs, table
 from .arrays import Array, some
-from .labels import Labels, RawLabels, label
+from .labels import NO_FLAGS, Labels, RawLabels, label
 from .pool import pool_size
 from .state import (
     COMMITTED,
@@ -159,6 +159,10 @@ class Index:
     def amend(self, raw: RawLabels, *, renewed: bool, given: bool = False) -> None:
         prioritize = renewed and self.prioritized and not given
         commit.amend(self.state, raw.slot, raw.done, renewed, prioritize)
+
+    def edited(self, slots: Array) -> None:
+        """Show these records to every follower again."""
+        commit.amend(self.state, slots, NO_FLAGS, False, False)
 
     def holds(self, raw: RawLabels, *, ids: bool, sources: bool) -> Array:
         """Which records claim to be the very step that is labelled in their slot."""

@@ -101,7 +101,8 @@ class Plan:
             entries = {k: v.reshape(valid.size, *v.shape[valid.ndim :]) for k, v in entries.items()}
             steps, valid = steps.reshape(-1), valid.ravel()
         out = out.reshape(6, *valid.shape)
-        return Plan(self.anchors, steps, valid, self.sizes, entries, out[0], out[1], out[2:])
+        marks = out[0], out[1], out[2:]
+        return Plan(self.anchors, steps, valid, self.sizes, entries, *marks, self.across_resets)
 
     def spread(self, values: Any) -> Any:
         """One value for each anchor, repeated over its window."""

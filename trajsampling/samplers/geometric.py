@@ -8,13 +8,14 @@ import torch
 from tensordict import NestedKey
 
 from .. import _checks, _settings
-from ..index.arrays import check_size
+from ..index.arrays import Array, check_size, geometric
 from ..index.plan import Plan
 from ..index.steps import Steps
 from ..store.keys import TRAJ_KEY
 from ..store.values import CPU, upload
 from ..units.base import WindowUnit
 from ..units.eligible import EligibleAnchors
+from .by_run import ByRun, nearness_of_end
 from .geometric_counts import Counts
 from .geometric_kernel import kernel
 from .portable import PortableSampler
@@ -29,6 +30,12 @@ class GeometricWindow(WindowUnit):
 
     def _needs(self, lookback: int) -> str:
         return f"{self.history + lookback} stored steps before an anchor (or all since step 0)"
+
+    def plan(self, anchors: Steps, rng: np.random.Generator) -> Plan:
+        raise TypeError(
+            "GeometricTrajectoryWindowSampler draws its offset before its anchors, so they cannot "
+            "be chosen. Call windows() on a view that has a ts.Sequence."
+        )
 
 
 class GeometricTrajectoryWindowSampler(PortableSampler):
@@ -110,6 +117,8 @@ class GeometricTrajectoryWindowSampler(PortableSampler):
     def draw(self, eligible: EligibleAnchors, count: int, rng: np.random.Generator) -> Plan:
         read, columns = eligible._read, np.arange(-self.history, self.max_future + 1)
         check_size(count * len(columns), read._record_bytes)
+        if eligible.where is not None:
+            return self._windows(*self._draw_among(eligible, count, rng), columns)
         if (counts := eligible.follow(Counts, self.history, self.max_future)).most < 0:
             raise eligible.none()
         u, ratio = rng.random(1 + count), self.continuation_probability
@@ -118,14 +127,39 @@ class GeometricTrajectoryWindowSampler(PortableSampler):
         on_host = device == CPU or read._stacks or read._columns.views
         if on_host and (self.compile is False or device != CPU):
             anchors, k = counts.draw(u, ratio)
-            plan: Any = eligible.at(anchors).window(np.minimum(columns, k))
-            plan.valid[:, self.history + k + 1 :] = False
-        else:
-            tensors = counts.on(device), upload(u, device), upload(columns, device)
-            drawn = self._kernel()(*tensors, ratio, counts.need)
-            slots, valid, k = (part.numpy() for part in drawn) if on_host else drawn
-            scope = eligible.at([])._scope
-            plan = Plan(Steps(scope, slots[:, self.history]), Steps(scope, slots), valid)
-        shape = plan.valid.shape
-        plan.entries["future_offset"] = np.full(shape, k) if on_host else k.repeat(shape)
+            return self._windows(eligible.at(anchors), k, columns)
+        tables = counts.on(device)
+        drawn = self._kernel()(
+            tables, upload(u, device), upload(columns, device), ratio, counts.need
+        )
+        slots, valid, k = (part.numpy() for part in drawn) if on_host else drawn
+        scope = eligible.at([])._scope
+        plan = Plan(Steps(scope, slots[:, self.history]), Steps(scope, slots), valid)
+        plan.entries["future_offset"] = (
+            np.full(valid.shape, k) if on_host else k.repeat(valid.shape)
+        )
+        if not (on_host or read._records.keys.stock):  # The host never sees these slots.
+            plan.entries["index_generation"] = tables.generation[slots].long()
         return plan
+
+    def _windows(self, anchors: Steps, k: int, columns: Array) -> Plan:
+        plan: Any = anchors.window(np.minimum(columns, k))
+        plan.valid[:, self.history + k + 1 :] = False
+        plan.entries["future_offset"] = np.full(plan.valid.shape, k)
+        return plan
+
+    def _draw_among(
+        self, eligible: EligibleAnchors, count: int, rng: np.random.Generator
+    ) -> tuple[Steps, int]:
+        """The same law on any set of anchors, by rejection; if that falls short, from a scan."""
+        if self.compile is not False:
+            raise ValueError("The compiled kernel cannot heed where. Use compile=False with it.")
+        if not (tree := eligible.follow(ByRun, eligible, nearness_of_end)).total:
+            raise eligible.none()
+        most = min(round(1 / tree.least) - 1, self.max_future)
+        k = int(geometric(np, rng.random(), self.continuation_probability, most))
+        anchors = eligible.uniform(2 * count + 8, rng)
+        if len(anchors := anchors[anchors.after >= k][:count]) < count:
+            able = np.flatnonzero((tree.leaves > 0) & (tree.leaves <= 1 / (k + 1)))
+            anchors = anchors.join(eligible.at(rng.choice(able, count - len(anchors))))
+        return anchors, k

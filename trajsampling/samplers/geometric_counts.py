@@ -134,8 +134,9 @@ class Counts:
             position = np.zeros(len(state.labels), np.int32)
             position[everyone.slot] = everyone._located()[4]
             offered, sums, levels = self._tree
-            arrays = offered, sums, np.full(1, float(self.most)), position, state.labels["step"]
-            copies: Any = [upload(array.copy(), device) for array in (*arrays, state.pool)]
+            arrays = offered, sums, np.full(1, float(self.most)), position
+            copied = state.labels["step"], state.labels["generation"], state.pool
+            copies: Any = [upload(array.copy(), device) for array in (*arrays, *copied)]
             self._device = Tables._make([*copies, tuple(levels.tolist())])
             self._sent, self._dirty[:] = state.counters[[COMPACTIONS, WRITES]], False
         return self._device
@@ -160,6 +161,7 @@ class Counts:
             (there.most, np.arange(1), np.full(1, float(self.most))),
             (there.position, slots, cells.astype(np.int32)),
             (there.step, slots, state.labels["step"][slots]),
+            (there.generation, slots, state.labels["generation"][slots]),
             (there.pool, cells, state.pool[cells]),
         ):
             target[upload(where, target.device)] = upload(values, target.device)

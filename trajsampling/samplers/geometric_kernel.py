@@ -17,8 +17,9 @@ class Tables(NamedTuple):
     offered: Tensor  # [blocks, width]: n at each run's first slot, else 0
     sums: Tensor  # [nodes, offsets, children]: the anchors under each of a node's children
     most: Tensor  # [1]: the largest offset that some anchor allows
-    position: Tensor  # These three copy the index.
+    position: Tensor  # These four copy the index.
     step: Tensor
+    generation: Tensor
     pool: Tensor
     levels: tuple[int, ...]  # the first node of each, from the root down
 

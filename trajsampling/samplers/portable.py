@@ -13,7 +13,7 @@ from ..store.sync import announce, sync
 from ..units.base import Transition
 from .base import AnchorSampler
 from .internals import generator_of
-from .view import View
+from .sampling import Sampling
 
 
 class PortableSampler(AnchorSampler):
@@ -21,28 +21,28 @@ class PortableSampler(AnchorSampler):
 
     _fences = False  # whether it changes the stored flags in a sample
     _rules: Mapping[str, Rule] = {"traj_key": _checks.key, "step_key": _checks.key}
-    _view: View | None = None
+    _sampling: Sampling | None = None
     traj_key: NestedKey
     step_key: NestedKey
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_view": None}
+        return super().__getstate__() | {"_sampling": None}
 
-    def _follow(self, storage: Any) -> View:
-        keys, known = Keys(self.traj_key, self.step_key, None, stock=True), self._view
+    def _follow(self, storage: Any) -> Sampling:
+        keys, known = Keys(self.traj_key, self.step_key, None, stock=True), self._sampling
         if known is None or known.records.storage is not storage or known.records.keys != keys:
-            self._view = View(Records(storage, keys), self, Transition())
-        assert self._view
-        locks = self._view.records.locks
+            self._sampling = Sampling(Records(storage, keys), self, Transition())
+        assert self._sampling
+        locks = self._sampling.records.locks
         with locks.threads, locks.processes:  # They are held by any ts.ReplayBuffer on the storage.
-            sync(self._view.records)
-        return self._view
+            sync(self._sampling.records)
+        return self._sampling
 
     def sample(self, storage: Any, batch_size: int) -> tuple[Any, dict[Any, Any]]:
-        view, batch_size = self._follow(storage), _checks.integer("batch_size", batch_size, 1)
-        flags = view.records.columns.flags if self._fences and len(storage) else []
-        window = view.sample(batch_size, generator_of(self), flags)
-        columns = view.records.columns
+        sampling, batch_size = self._follow(storage), _checks.integer("batch_size", batch_size, 1)
+        flags = sampling.records.columns.flags if self._fences and len(storage) else []
+        window = sampling.sample(batch_size, generator_of(self), flags)
+        columns = sampling.records.columns
         index = columns.coordinates(window._plan.steps.slot, columns.device)
         return index if storage.ndim == 2 else index[0], window._entries
 
@@ -50,5 +50,5 @@ class PortableSampler(AnchorSampler):
         return self._follow(storage).can_sample(batch_size)
 
     def mark_update(self, index: Any, *, storage: Any = None) -> None:
-        if self._view is not None and self._view.records.storage is storage:
-            announce(self._view.records, index)
+        if self._sampling is not None and self._sampling.records.storage is storage:
+            announce(self._sampling.records, index)

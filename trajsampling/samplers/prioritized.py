@@ -74,7 +74,7 @@ class PrioritizedSampler(AnchorSampler):
         self.per, self.eta, self.normalize = per, eta, normalize
 
     def _bind(self, records: Records) -> None:
-        records.index.prioritize()
+        records.prioritize()
 
     def draw(self, eligible: EligibleAnchors, count: int, rng: np.random.Generator) -> Any:
         masses = eligible.follow(_Masses, float(self.alpha), self.eps)

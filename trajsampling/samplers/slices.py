@@ -13,11 +13,12 @@ from ..index.steps import Steps, steps_at
 from ..store.keys import TRAJ_KEY
 from ..units.eligible import EligibleAnchors, Flags
 from ..units.slice import Slice
+from .by_run import ByRun, share_of_run
 from .dispatch import VARIANTS, check_replacement
 from .epochs import Epochs
 from .portable import PortableSampler
+from .sampling import Sampling
 from .uniform import SamplerWithoutReplacement
-from .view import View
 
 
 class _FirstWindows(Flags):
@@ -91,9 +92,13 @@ class SliceSampler(PortableSampler):
     def draw(self, eligible: EligibleAnchors, count: int, rng: np.random.Generator) -> Steps:
         if self._epochs or self.weighting == "window":
             return super().draw(eligible, count, rng)
-        if not (firsts := eligible.follow(_FirstWindows)).total:
+        whole_runs = eligible.where is None
+        kind: Any = (_FirstWindows,) if whole_runs else (ByRun, eligible, share_of_run)
+        if not (tree := eligible.follow(*kind)).total:
             raise eligible.none()
-        first = eligible.at(firsts.draw(rng.random(count)))
+        first = eligible.at(tree.draw(rng.random(count)))
+        if not whole_runs:
+            return first
         windows = np.maximum(first.after + 2 - eligible.unit.length, 1)
         return first.shift(rng.integers(windows))
 
@@ -141,12 +146,14 @@ class SliceSamplerWithoutReplacement(SliceSampler):
 
     # In a stock buffer a load rebuilds the index, so the queue is kept as slots, not as uids.
 
-    def _follow(self, storage: Any) -> View:
-        view = super()._follow(storage)
+    def _follow(self, storage: Any) -> Sampling:
+        sampling = super()._follow(storage)
         if self._loaded is not None:
-            slots = self._loaded[self._loaded[:, 0] < len(view.records.index), 0].astype(np.int64)
-            self._epochs.queue, self._loaded = steps_at(view.records.index, slots).uid, None
-        return view
+            slots = self._loaded[self._loaded[:, 0] < len(sampling.records.index), 0].astype(
+                np.int64
+            )
+            self._epochs.queue, self._loaded = steps_at(sampling.records.index, slots).uid, None
+        return sampling
 
     def reset(self) -> None:
         super().reset()
@@ -154,9 +161,10 @@ class SliceSamplerWithoutReplacement(SliceSampler):
 
     def state_dict(self) -> dict[str, Any]:
         pairs = self._epochs.get_state()["epoch_queue"] if self._loaded is None else self._loaded
-        if self._view is not None and self._loaded is None:
+        if self._sampling is not None and self._loaded is None:
             pairs = pairs[
-                self._view.records.index.generations(pairs[:, 0].astype(np.int64)) == pairs[:, 1]
+                self._sampling.records.index.generations(pairs[:, 0].astype(np.int64))
+                == pairs[:, 1]
             ]
         return {"queue": torch.from_numpy(pairs.copy())}
 
@@ -173,7 +181,7 @@ class SliceSamplerWithoutReplacement(SliceSampler):
             self.load_state_dict({"queue": torch.from_numpy(np.load(Path(path, "queue.npy")))})
 
     def __getstate__(self) -> dict[str, Any]:
-        pairs = self._loaded if self._view is None else self.state_dict()["queue"].numpy()
+        pairs = self._loaded if self._sampling is None else self.state_dict()["queue"].numpy()
         return super().__getstate__() | {"_loaded": pairs}
 
 

@@ -25,6 +25,7 @@ class ProcessLock:
 
     def __init__(self, path: Path | None = None) -> None:
         self._path = path
+        self.passed_on = path is not None  # whether a second process may have it
         self._file: FileIO | None = None
         _LOCKS.add(self)
 
@@ -35,6 +36,7 @@ class ProcessLock:
             weakref.finalize(self, _remove, self._path, os.getpid())
 
     def __reduce__(self) -> tuple[Any, ...]:
+        self.passed_on |= bool(self._path and get_spawning_popen())
         return ProcessLock, (self._path if get_spawning_popen() else None,)
 
     def __enter__(self) -> None:
@@ -56,6 +58,11 @@ def _remove(path: Path, creator: int) -> None:
         path.unlink(missing_ok=True)
 
 
+def _note_fork() -> None:
+    for lock in _LOCKS:
+        lock.passed_on = lock._path is not None
+
+
 def _close_inherited() -> None:
     """A lock belongs to an open file, which a forked child must not keep alive."""
     for lock in _LOCKS:
@@ -66,7 +73,7 @@ def _close_inherited() -> None:
 
 _LOCKS: weakref.WeakSet[ProcessLock] = weakref.WeakSet()
 if POSIX:
-    os.register_at_fork(after_in_child=_close_inherited)
+    os.register_at_fork(before=_note_fork, after_in_child=_close_inherited)
 
 
 class Locks:

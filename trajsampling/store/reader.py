@@ -10,7 +10,7 @@ from tensordict import NestedKey, unravel_key
 from ..index.arrays import Array, check_size
 from ..index.steps import Steps
 from ..units.eligible import EligibleAnchors
-from .entries import Entries
+from .entries import Entries, path
 from .records import Records
 from .stacks import Stacks
 from .values import upload
@@ -55,6 +55,15 @@ class Reader:
         Where the data has no such flag, it is ``done`` and not ``truncated``.
         """
         return self._records.terminals.at(steps._index(), self._columns, steps.slot)
+
+    def history(self, key: NestedKey) -> int:
+        """How many earlier steps must be stored to read this entry: for a stack, ``N - 1``."""
+        stacks, key = self._stacks, unravel_key(key)
+        return stacks.frames.N - 1 if stacks and key in stacks.keys else 0
+
+    def group_shape(self, key: NestedKey) -> tuple[int, ...]:
+        """The batch dimensions that the entry's group has of its own, such as its agents."""
+        return self._columns.groups.get(path(unravel_key(key))[:-1], ())
 
     def upload(self, array: Array, key: NestedKey | None = None) -> torch.Tensor:
         """An array as a tensor beside this entry, without waiting for its device."""

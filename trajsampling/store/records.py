@@ -1,6 +1,7 @@
 """A storage together with its index."""
 
 import uuid
+import warnings
 from functools import cached_property
 from typing import Any
 
@@ -86,6 +87,18 @@ class Records:
         internals.share_storage(self.storage)
         internals.unlock_counters(self.storage)
         if not self.boundary_frames:  # Without them, a reader must refuse what it has not seen.
+            self.index.share(_to_shared)
+
+    def prioritize(self) -> None:
+        if not self.index.prioritized and self.many_writers and self.locks.processes.passed_on:
+            warnings.warn(
+                "This shared buffer gets priorities only now, so records from processes that are "
+                "already running will keep their slots' old ones. Give the buffer or its view a "
+                "PrioritizedSampler before starting other processes.",
+                stacklevel=2,
+            )
+        self.index.prioritize()
+        if self.index.shared:
             self.index.share(_to_shared)
 
     def clear(self) -> None:

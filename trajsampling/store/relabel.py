@@ -62,8 +62,7 @@ def catch_up(
     else:
         if not same.all():
             index.commit(index.label(raw.select(~same), records.keys.reuse))
-        if len(raw.done):
-            index.amend(raw.select(same), renewed=False)
+        index.amend(raw.select(same), renewed=False)
     if not index.is_void(void).all():
         index.begin(void)
         void_touched(index, size)

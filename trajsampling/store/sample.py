@@ -1,7 +1,9 @@
 """A sample: draw, plan, gather, fields, fences."""
 
+import math
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -84,7 +86,8 @@ def sample(
     # Fields.
     writers: dict[NestedKey, Field] = {}
     for field in unit._fields:
-        _add(window, field, field.compute(plan.steps._reading(field.history), read, rng), writers)
+        own = replace(plan, steps=plan.steps._reading(field.history))
+        _add(window, field, field.compute_windows(own, read, rng), writers)
     # Fences.
     fence(window._entries, plan, read._records.keys.done, read._columns)
     return window
@@ -103,6 +106,14 @@ def _add(window: Window, field: Field, outputs: Any, writers: dict[NestedKey, Fi
                 stacklevel=2,
             )
         window[key], writers[key] = value, field
+        if window._plan.opens is not None and key in window._columns.flags:
+            flag, shape = window[key], window._plan.steps.shape
+            repeats = len(shape) == 2 and shape[1] > 1 and not flag.stride(1)
+            if repeats or flag.numel() != math.prod(shape + window._columns.shapes[key]):
+                raise ValueError(
+                    f"{type(field).__name__} rebuilds the flag {key!r}, which fences a window's "
+                    "padding. Give it an out_key, or leave the flag out."
+                )
 
 
 def _hides(key: NestedKey, entries: Entries, columns: Columns) -> bool:

@@ -4,16 +4,18 @@ From that byte on, a write that is stopped is tried once more. If that fails too
 killed, :func:`.sync.sync` finds the slots marked, and makes them void.
 """
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 import numpy as np
 from tensordict import NestedKey
 
 from ..index.arrays import Array, changes
-from ..index.labels import RawLabels
+from ..index.labels import NO_FLAGS, NO_INTS, RawLabels
 from ..index.priorities import set_priorities
 from . import internals, siblings
+from .entries import Entries
 from .incoming import Incoming
 from .records import Records
 from .relabel import stored_labels, unchanged
@@ -161,15 +163,30 @@ def replace(records: Records, incoming: Incoming, slots: Array, then: Callable[[
         return write(records, incoming, slots, priorities, then, appending=False)
     guard_frames(records, list(entries))
     incoming.check_part()
+    insist(incoming.make_room)
+    patch(records, incoming.entries, slots)
+
+
+def patch(records: Records, entries: Entries, slots: Array) -> None:
+    """Change columns that exist and label nothing. The entries conform, and the slots differ."""
+    index, revision = records.index, records.index.seen_revision
 
     def change() -> None:
-        incoming.make_room()
+        log_edit(records, entries, slots)
         index.begin(slots)
-        records.columns.write(incoming.entries, slots)
+        records.columns.write(entries, slots)
         index.end(slots)
         _settle(records, False)
 
     insist(change)
+    if not any(key in records.columns.flags for key in entries):
+        records.terminals.note(index, NO_INTS, NO_FLAGS, revision)
+
+
+def log_edit(records: Records, keys: Iterable[NestedKey], slots: Array | None) -> None:
+    """Any column with one number for each record may be some reader's ``where``."""
+    if any(math.prod(records.columns.shapes.get(key, ())) == 1 for key in keys):
+        records.index.edited(np.arange(len(records.index)) if slots is None else slots)
 
 
 def guard_frames(records: Records, keys: list[NestedKey]) -> None:

@@ -49,8 +49,12 @@ class EligibleAnchors:
 
     _read: Any  # the Reader of these records
 
-    def __init__(self, index: Index, unit: Any, frames: int) -> None:
+    where: Any
+    """The key that must be true in an anchor, or ``None``."""
+
+    def __init__(self, index: Index, unit: Any, frames: int, where: Any = None) -> None:
         self.unit, self._index, self._demands = unit, index, demands(unit)
+        self.where, self._where = where and where.key, where
         planned = isinstance(unit, WindowUnit)
         fields = unit._fields if planned else ()
         self._parts = [unit] * planned + [field for field in fields if field is not unit]
@@ -65,7 +69,8 @@ class EligibleAnchors:
         self._across = planned and bool(unit.crosses_resets)
         # Without rules of its own, a unit needs only a past and a future; and perhaps neither.
         self._plain = not planned or (not fields and type(unit).eligible is WindowUnit.eligible)
-        self._needs_nothing = self._plain and not (unit.history or unit.future or self._lookback)
+        needs = unit.history or unit.future or self._lookback or where
+        self._needs_nothing = self._plain and not needs
         self._followed: dict[type, tuple[Any, tuple[Any, ...], int]] = {}
         self._drawn: Steps | None = None
 
@@ -92,13 +97,16 @@ class EligibleAnchors:
             admitted = ~void
             admitted[~void] = self._test(slots[~void])
             return admitted
-        verdict: Any = None
-        steps = self._steps(slots, testing=True)
+        verdict = self._fits(self._steps(slots, testing=True))
+        return verdict & self._where(slots) if self._where else verdict
+
+    def _fits(self, steps: Steps) -> Array:
         if self._plain:
             return WindowUnit.eligible(self.unit, steps)
+        verdict: Any = None
         for part in self._parts:
             flags = part.eligible(steps)
-            if getattr(flags, "dtype", None) != np.bool_ or flags.shape != slots.shape:
+            if getattr(flags, "dtype", None) != np.bool_ or flags.shape != steps.slot.shape:
                 raise TypeError(
                     f"{type(part).__name__}.eligible must return a NumPy array with one boolean "
                     "for each record."
@@ -187,8 +195,14 @@ class EligibleAnchors:
         if len(self._index) == self._index.voids:
             return too_few(EMPTY)
         needs = self.unit._needs(self._lookback)
-        if own := [type(part).__name__ for part in self._parts if _narrows(part, self.unit)]:
-            needs += f", as far as the rules of {' and '.join(own)} allow"
+        ending = [part for part in self._parts if getattr(part, "needs_end", False)]
+        if ending:
+            needs += f", in a run that finishes its trajectory (for {type(ending[0]).__name__})"
+        own = [part for part in self._parts if _narrows(part, self.unit) and part not in ending]
+        if own:
+            needs += f", as far as the rules of {' and '.join(type(p).__name__ for p in own)} allow"
+        if self._where:
+            needs += f", on a record whose {self.where!r} is true"
         return too_few(
             f"No anchor is eligible: {type(self.unit).__name__.lstrip('_')} needs {needs}, and the "
             f"longest run has {stored(self._index).after.max() + 1} steps. Write more and wait for "

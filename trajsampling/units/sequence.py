@@ -35,6 +35,7 @@ class Sequence(WindowUnit):
             ``"stop"``.
         short_sequence: A stretch shorter than the learning region has no anchor under
             ``"drop"``. Under ``"pad"`` it is kept, with one anchor if its policy is ``"stop"``.
+        complete: Admit only windows that have no padding at all, whatever the policies.
         layout: ``"batch_time"`` gives ``[B, T]``. ``"flat"`` gives ``[B * T]``, and fences each
             window's two ends.
 
@@ -56,8 +57,10 @@ class Sequence(WindowUnit):
         "episode_boundary": _settings.choice("pad", "stop", "include_reset"),
         "rollout_boundary": _settings.choice("cross", "pad", "stop"),
         "short_sequence": _settings.choice("pad", "drop"),
+        "complete": _settings.unchecked,
         "layout": _settings.choice("flat", "batch_time"),
     }
+    complete = False
 
     def __init__(
         self,
@@ -70,12 +73,13 @@ class Sequence(WindowUnit):
         episode_boundary: str = "pad",
         rollout_boundary: str = "cross",
         short_sequence: str = "pad",
+        complete: bool = False,
         layout: str = "flat",
     ) -> None:
         self.learn_length, self.burn_in, self.bootstrap = learn_length, burn_in, bootstrap
         self.stride, self.dilation = stride, dilation
         self.episode_boundary, self.rollout_boundary = episode_boundary, rollout_boundary
-        self.short_sequence, self.layout = short_sequence, layout
+        self.short_sequence, self.complete, self.layout = short_sequence, complete, layout
         self._asked = {"history": self.history, "future": self.future}
         self._settle()
 
@@ -109,13 +113,16 @@ class Sequence(WindowUnit):
 
     @property
     def reach(self) -> tuple[int, int]:
-        return self.history + self._ahead + 1, max(self.future, self._ahead) + 1
+        ahead = self._offsets.item(-1) if self.complete else self._ahead
+        return self.history + self._ahead + 1, max(self.future, ahead) + 1
 
     def _needs(self, lookback: int) -> str:
         needs = f"{self.history + lookback} stored steps before an anchor (or all since step 0)"
         if self.stride > 1:
             needs += f" whose step is divisible by {self.stride}"
-        if self.short_sequence == "drop":
+        if self.complete:
+            needs += f", in a window of {np.ptp(self._offsets) + 1} steps that has no padding"
+        elif self.short_sequence == "drop":
             needs += f", in a stretch of {self._ahead + 1}"
         return needs + (f", and {self.future} after it" if self.future > self._ahead else "")
 
@@ -138,6 +145,10 @@ class Sequence(WindowUnit):
         able = self._can_start(steps)
         if self.future:
             able &= steps.after >= self.future
+        if self.complete:
+            for end in self._offsets[[0, -1]].tolist():
+                able &= self._walk(steps, end).steps == abs(end)
+            return able
         stop_at_end, stop_at_cut = self.episode_boundary == "stop", self.rollout_boundary == "stop"
         if self.short_sequence == "pad" and not (stop_at_end or stop_at_cut):
             return able

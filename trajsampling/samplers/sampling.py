@@ -6,23 +6,33 @@ import torch
 from tensordict import NestedKey
 
 from .._settings import Settings
-from ..index.arrays import check_size
+from ..index.arrays import Array, check_size, some
 from ..index.plan import Plan
+from ..index.steps import Steps
 from ..store.anchors import expand
 from ..store.reader import Reader
 from ..store.records import Records
 from ..store.sample import Window, sample
+from ..store.where import Where
 from ..units.base import SampleUnit, WindowUnit
 from ..units.eligible import EMPTY, EligibleAnchors, demands, too_few
 from .base import AnchorSampler
 from .seeding import Seeder
 
 
-class View:
+class Sampling:
     """Whatever it caches can be derived from the records, and is neither pickled nor saved."""
 
-    def __init__(self, records: Records, sampler: AnchorSampler, unit: SampleUnit) -> None:
-        self.records, self.sampler, self.unit = records, sampler, unit
+    where: NestedKey | None = None
+
+    def __init__(
+        self,
+        records: Records,
+        sampler: AnchorSampler,
+        unit: SampleUnit,
+        where: NestedKey | None = None,
+    ) -> None:
+        self.records, self.sampler, self.unit, self.where = records, sampler, unit, where
         self._seeder = Seeder()
         self._eligible: EligibleAnchors | None = None
         self._read: Reader | None = None
@@ -44,7 +54,9 @@ class View:
         if frames and frames._edits != self._frame_edits:
             known, self._frame_edits = None, frames._edits
         if known is None or known._index is not index or known._demands != demands(unit):
-            known = self._eligible = EligibleAnchors(index, unit, frames.N - 1 if frames else 0)
+            where = None if self.where is None else Where(self.records, self.where)
+            known = EligibleAnchors(index, unit, frames.N - 1 if frames else 0, where)
+            self._eligible = known
         return known, count
 
     def can_sample(self, batch_size: int | None) -> bool:
@@ -52,22 +64,25 @@ class View:
 
     def sample(
         self,
-        batch_size: int,
+        batch_size: int | None,
         generator: torch.Generator | None,
         only: list[NestedKey] | None = None,
+        chosen: Array | None = None,
     ) -> Window:
-        """``only`` limits the stored entries that are read."""
+        """``only`` limits the stored entries that are read. ``chosen`` slots replace the draw."""
         records, sampler, rng, read = self.records, self.sampler, self._seeder.rng, self._read
         if not len(records.index):
             raise too_few(EMPTY)
         eligible, count = self.anchors(batch_size)
         if read is None or read.anchors is not eligible or read._columns is not records.columns:
             read = self._read = Reader(records, eligible)
-        check_size(count, read._record_bytes)
-        if not sampler._own_randomness:
+        check_size(count if chosen is None else len(chosen), read._record_bytes)
+        if chosen is not None or not sampler._own_randomness:
             self._seeder.reseed(generator)
 
         def draw() -> Any:
+            if chosen is not None:
+                return self._admitted(eligible, chosen), {}
             drawn = sampler.draw(eligible, count, rng)
             anchors, weights = drawn if isinstance(drawn, tuple) else (drawn, {})
             if not isinstance(anchors, Plan) or eligible.unit is self.unit:
@@ -81,3 +96,14 @@ class View:
         plan = window._plan
         window._entries["anchor_index"] = records.torchrl_index(plan.spread(plan.anchors.slot))
         return window
+
+    def _admitted(self, eligible: EligibleAnchors, slots: Array) -> Steps:
+        if not 0 <= slots.min() <= slots.max() < (size := len(self.records.index)):
+            raise IndexError(f"An anchor lies outside the {size} stored records.")
+        if some(refused := ~eligible.admits(anchors := eligible.at(slots))):
+            raise ValueError(
+                f"{some(refused)} of these anchors are not eligible, the first at index "
+                f"{self.records.torchrl_index(slots[refused][:1])[0].tolist()}. Choose among "
+                "eligible_anchors()."
+            )
+        return anchors

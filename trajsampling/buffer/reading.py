@@ -1,0 +1,220 @@
+"""What a buffer and its views both do: sample, set priorities, and write entries back."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import NestedKey, TensorDict, TensorDictBase, unravel_key
+
+from .. import _checks
+from ..index.priorities import set_priorities
+from ..samplers.prioritized import PrioritizedSampler
+from ..samplers.sampling import Sampling
+from ..samplers.uniform import RandomSampler
+from ..store.sync import sync
+from ..store.values import as_array
+from ..units.eligible import EMPTY
+from . import priorities, queries, write_back
+from .batch import as_batch
+from .parts import Parts, check_whole
+from .write_back import KeysToWrite
+
+
+class Reading(Parts):
+    def sample(
+        self, batch_size: int | None = None, return_info: bool = False, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Draw a batch of windows. ``wait=True`` blocks until an anchor is eligible."""
+        self._ensure_ready()
+        if self._sampling is None:
+            return super().sample(batch_size, return_info, *args, **kwargs)
+        if batch_size is not None:
+            _checks.integer("batch_size", batch_size, 1)
+        kwargs.pop("include_info", None)
+        if self._prefetches:
+            self._refresh(self._sampling)
+        return self._sample_as_is(batch_size, return_info, **kwargs)
+
+    def _refresh(self, sampling: Sampling) -> dict[Any, Any] | None:
+        """Drop prefetched batches that are out of date. Returns the info of the next one."""
+        if sampling.edits != self._edits_seen:
+            self._redraw()
+        return self._next_prefetched()
+
+    def _own_sample(self, batch_size: int) -> tuple[TensorDict, dict[Any, Any]] | None:
+        sync(self._records)
+        if self._sampling is None:
+            check_whole(self._records)
+            return None
+        if self._forked_at is not None and self._forked_at != self._records.index.version:
+            raise RuntimeError(
+                "A DataLoader's worker cannot see the non-tensor entries of later writes. Encode "
+                "them as tensors, or write only between passes, with persistent_workers=False."
+            )
+        window = self._sampling.sample(batch_size, self._generator())
+        return as_batch(self._sampling, window)
+
+    def can_sample(self, batch_size: int | None = None) -> bool:
+        """Whether :meth:`sample` has an eligible anchor to draw."""
+        self._ensure_ready()
+        with self._current() as records:
+            if self._sampling is None:
+                with self._lock_held():
+                    return super().can_sample(batch_size) and not records.index.voids
+            return self._sampling.can_sample(batch_size or self.batch_size)
+
+    def wait_until_sampleable(
+        self, min_items: int | None = None, timeout: float | None = None, cancel_event: Any = None
+    ) -> bool:
+        self._ensure_ready()
+        if self._sampling is None and not self.shared:
+            return super().wait_until_sampleable(min_items, timeout, cancel_event)
+        # Polling, because a process killed while it waits on a condition blocks all writers.
+        deadline = (
+            np.inf if timeout is None else time.monotonic() + _checks.number("timeout", timeout)
+        )
+        while not self.can_sample(min_items):
+            if not self.is_alive:
+                raise RuntimeError("The buffer was shut down before an anchor became eligible.")
+            if time.monotonic() >= deadline or (cancel_event is not None and cancel_event.is_set()):
+                return False
+            time.sleep(0.002)
+        return True
+
+    def eligible_anchors(self) -> torch.Tensor:
+        """The index of every record that can be an anchor, in slot order. This reads all slots."""
+        with self._current() as records:
+            if not len(records.index):
+                return self._no_index()
+            return records.torchrl_index(self._indexed().anchors(self.batch_size)[0].all().slot)
+
+    def _indexed(self) -> Sampling:
+        return self._sampling or Sampling(self._records, RandomSampler(), self._unit)
+
+    def windows(self, anchors: Any) -> Any:
+        """The batch on these anchors, in order. One that is not eligible is refused.
+
+        ``anchors`` is like :meth:`eligible_anchors`. Nothing is drawn, so the batch has no
+        ``priority_weight`` and no epoch moves on. Fields and transforms apply.
+
+        >>> unit = ts.Sequence(2, layout="batch_time")
+        >>> rb = ts.ReplayBuffer(storage=LazyTensorStorage(9), sample_unit=unit)
+        >>> _ = rb.extend(ts.toy.episodes(3))
+        >>> print(ts.toy.spell(rb.windows([2, 0])))
+        a2 (a2)
+        a0 a1
+        """
+        with self._current() as records:
+            if not len(records.index):
+                raise RuntimeError(EMPTY)
+            if not np.size(anchors := as_array(anchors)) or records.slots(anchors).ndim > 1:
+                raise ValueError(
+                    "windows() takes one index for each window, and at least one. Of a [B, T] "
+                    'batch, pass batch["anchor_index"][:, 0].'
+                )
+            slots, sampling = records.slots(anchors).ravel(), self._indexed()
+            window = sampling.sample(self.batch_size, self._generator(), chosen=slots)
+            drawn = as_batch(sampling, window)
+        return self._finished(*drawn)[0]
+
+    def write_back(self, batch: TensorDictBase, keys: KeysToWrite) -> None:
+        """Store these entries of a sampled batch in the records that they came from.
+
+        Padding is skipped, and so are slots that have been overwritten since. A record that is in
+        the batch twice takes its last value. No inverse transform is applied.
+
+        Args:
+            batch: From this buffer's :meth:`sample` or :meth:`windows`, or a slice of that.
+            keys: Stored entries, such as recurrent states. Those that label records are refused,
+                and those that a field, ``frames`` or a transform has rebuilt. For the latter, put
+                new values under another key, and pass ``{stored_key: that_key}``.
+
+        >>> rb = ts.ReplayBuffer(storage=LazyTensorStorage(9), sample_unit=ts.Sequence(3))
+        >>> _ = rb.extend(ts.toy.episodes(3).set("latent", torch.zeros(3)))
+        >>> batch = rb.windows([1])  # a1 a2 (a2)
+        >>> rb.write_back(batch.set("latent", torch.tensor([7.0, 8.0, 9.0])), ["latent"])
+        >>> rb["latent"]
+        tensor([0., 7., 8.])
+        """
+        leaves = write_back.sources(batch, keys)
+        with self._current() as records:
+            if not self._writable():
+                raise RuntimeError("This buffer's ImmutableDatasetWriter allows no writes.")
+            rebuilt = write_back.rebuilt(records, self._unit, self.transform)
+            write_back.write_back(records, batch, leaves, rebuilt)
+
+    def _writable(self) -> bool:
+        return not self._read_only
+
+    def __iter__(self) -> Iterator[Any]:
+        self._ensure_ready()
+        if (
+            not (sampling := self._sampling)
+            or not sampling.sampler._epochs
+            or self.batch_size is None
+        ):
+            yield from super().__iter__()
+            return
+        while True:
+            batch, info = self.sample(return_info=True)
+            yield batch
+            # Asked only now, since the rest of the epoch may have been evicted in the meantime.
+            if (queued := self._refresh(sampling)) is None:
+                with self._current():
+                    more = sampling.sampler._epochs.continues(
+                        sampling.sampler, *sampling.anchors(self.batch_size)
+                    )
+            else:
+                more = queued["epoch"] == info["epoch"]
+            if not more:
+                return
+
+    def query(self, predicate: Any = None, *, trajectory_key: NestedKey | None = None) -> list[Any]:
+        with self._current() as records:
+            if trajectory_key is None or unravel_key(trajectory_key) == self._keys.traj:
+                return queries.query(records, self.transform, predicate)
+            check_whole(records)
+            return super().query(predicate, trajectory_key=trajectory_key)
+
+    def export(self, exporter: Any, /, **keys: Any) -> Any:
+        with self._paused(), self._lock_held():
+            sync(self._records)
+            check_whole(self._records)
+            return super().export(exporter, **keys)
+
+    # Priorities
+
+    def update_priority(self, index: Any, priority: Any) -> None:
+        """Set the priorities of these slots. A slot that is named twice takes the larger value."""
+        if not isinstance(self.sampler, PrioritizedSampler):
+            return super().update_priority(index, priority)
+        with self._current() as records:
+            set_priorities(records.index.state, *priorities.given(records, index, priority))
+
+    def update_tensordict_priority(self, data: TensorDictBase) -> None:
+        """Set priorities from a sampled batch's ``abs(td_error)``, where ``learning_mask`` holds.
+
+        Updates for records that have been overwritten since are dropped. With a sampler that has
+        no priorities this does nothing.
+        """
+        self._ensure_ready()
+        sampler = self.sampler
+        if ours := isinstance(sampler, PrioritizedSampler):
+            rule = sampler.per, sampler.eta, "max"
+        elif self._their_priorities and (self._given_unit is not None or self._frames):
+            rule = "sequence", 1.0, sampler.reduction
+        else:
+            return super().update_tensordict_priority(data)
+        hooked = "update_priority" in self._hooks
+        with self._current() as records:
+            slots, values = priorities.from_batch(records, data, self.priority_key, *rule)
+            if ours and not hooked:
+                set_priorities(records.index.state, slots, values)
+            elif not hooked:
+                priorities.update_torchrls(records, sampler, slots, values)
+        if hooked and len(slots):
+            self.update_priority(records.torchrl_index(slots), torch.from_numpy(values))

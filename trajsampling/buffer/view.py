@@ -1,0 +1,148 @@
+"""A second reader of a buffer's records."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+import torch
+from tensordict import NestedKey
+from torchrl.data import ImmutableDatasetWriter, PrioritizedSampler
+
+from .. import _checks
+from ..samplers import prioritized
+from ..samplers.base import AnchorSampler
+from ..samplers.uniform import RandomSampler
+from ..units.base import SampleUnit
+from . import internals
+from .borrowed import as_anchor_sampler, has_own_unit
+from .parts import checked_unit
+from .reading import Reading
+
+_THE_BUFFERS = """extend add __setitem__ set_ set_at_ update_ update_if_present write_all empty
+    submit_update_if_present dumps dump save loads load state_dict load_state_dict set_storage
+    set_writer register_save_hook register_load_hook view""".split()
+
+
+def _like(sampler: Any) -> Any:
+    """A sampler with the same settings, that has drawn nothing yet."""
+    if not isinstance(sampler, AnchorSampler):
+        return internals.fresh_copy(sampler)
+    twin = copy.deepcopy(sampler)
+    twin.reset()
+    if twin._epochs:
+        twin._epochs = type(twin._epochs)()
+    return twin
+
+
+class View(Reading):
+    """It is not attached to the storage, so no write hears of it: it follows the index's log."""
+
+    _in_a_worker = False
+
+    def __init__(
+        self,
+        buffer: Reading,
+        sampler: Any,
+        unit: SampleUnit | None,
+        batch_size: int | None,
+        where: NestedKey | None,
+        transform: Any,
+    ) -> None:
+        self._buffer, self._era = buffer, buffer._era
+        self._keys, self._frames = buffer._keys, buffer._frames
+        if sampler is None and unit is not None and has_own_unit(buffer.sampler):
+            sampler = RandomSampler()
+        elif sampler is None or sampler is buffer.sampler:
+            self._check_sampler(buffer.sampler)
+            sampler = _like(buffer.sampler)
+        inherits = unit is None and not has_own_unit(sampler)
+        self._given_unit = buffer._given_unit if inherits else checked_unit(unit)
+        self._where = buffer._where if where is None else _checks.key("where", where)
+        if batch_size is not None:
+            _checks.integer("batch_size", batch_size, 1)
+        with buffer._locks()[0]:
+            super().__init__(
+                storage=buffer.storage,
+                sampler=sampler,
+                writer=ImmutableDatasetWriter(),
+                batch_size=batch_size or buffer.batch_size,
+                transform=buffer.transform.clone() if transform is None else transform,
+                **internals.reading_options(buffer),
+            )
+
+    def _check_sampler(self, sampler: Any) -> None:
+        theirs = isinstance(self._buffer.sampler, PrioritizedSampler)
+        if isinstance(sampler, PrioritizedSampler) or (
+            theirs and isinstance(sampler, prioritized.PrioritizedSampler)
+        ):
+            raise ValueError(
+                "TorchRL's prioritized samplers keep their priorities to themselves, so a view "
+                "cannot share them. Give the buffer and its views ts.PrioritizedSampler."
+            )
+        if as_anchor_sampler(sampler, unit=False, narrowed=False) is None:
+            raise ValueError(
+                f"A view cannot use TorchRL's {type(sampler).__name__}, which must hear of every "
+                "write. Pass one of this package's as sampler=, such as ts.SliceSampler."
+            )
+
+    def _ready(self) -> None:
+        self._leave(self.storage)
+        self._records = self._buffer._records
+        super()._ready()
+
+    def _adopt(self, storage: Any, sampler: Any, writer: Any, unit: SampleUnit | None) -> None:
+        self._check_sampler(sampler)
+        known = vars(self).get("_sampling")
+        if getattr(sampler, "_epochs", None) and not (known and known.sampler is sampler):
+            sampler._epochs.bind("")
+        super()._adopt(storage, sampler, writer, unit)
+
+    def _ensure_ready(self) -> None:
+        """Start afresh if the buffer has been emptied, loaded or given another storage."""
+        buffer = self._buffer
+        if self._era != buffer._era or self._records is not buffer._records:
+            with buffer._locks()[0]:
+                self._era, self._records = buffer._era, buffer._records
+                internals.read_from(self, buffer.storage)
+                self._adopt(self.storage, self.sampler, self.writer, self._given_unit)
+                assert self._sampling
+                self._sampling.sampler.reset()
+
+    def _locks(self) -> tuple[Any, Any]:
+        threads, processes = super()._locks()
+        return threads, processes if self._in_a_worker else self._buffer._locks()[1]
+
+    def __len__(self) -> int:
+        self._ensure_ready()
+        return super().__len__()
+
+    def _generator(self) -> torch.Generator | None:
+        # A DataLoader seeds torch's global one for each worker. The buffer's would be a copy.
+        return super()._generator() or (None if self._in_a_worker else self._buffer._generator())
+
+    def set_rng(self, generator: torch.Generator | None) -> None:
+        internals.seed_alone(self, generator)
+
+    def _in_worker(self) -> None:
+        super()._in_worker()
+        self._in_a_worker = True
+
+    def _writable(self) -> bool:
+        return self._buffer._writable()
+
+    def share(self, shared: bool = True) -> Any:
+        if "_records" in vars(self):
+            _refusal("share")()
+        return super().share(shared)
+
+
+def _refusal(name: str) -> Any:
+    def refuse(*args: Any, **kwargs: Any) -> None:
+        raise TypeError(f"A view only samples. Call {name}() on the buffer that it was made from.")
+
+    return refuse
+
+
+for _name in _THE_BUFFERS:
+    setattr(View, _name, _refusal(_name))
