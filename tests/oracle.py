@@ -160,6 +160,7 @@ class Sequence:
         episode_boundary="pad",
         rollout_boundary="cross",
         short_sequence="pad",
+        complete=False,
         layout="flat",
         frames=0,
     ):
@@ -197,6 +198,8 @@ class Sequence:
     def eligible(self, anchor):
         if not self.can_start(anchor):
             return False
+        if self.complete:
+            return all(valid for _, valid in self.window(anchor))
         span = (self.learn_length - 1) * self.dilation + 1
         past, (future, end) = self.side(anchor, -1)[0], self.side(anchor, 1)
         policy = self.rollout_boundary if end == "cut" else self.episode_boundary
@@ -254,6 +257,21 @@ class Slice:
         return [(record, True) for record in [anchor, *anchor.run(1)][: self.length]]
 
 
+class Narrowed:
+    """Another rule, on records that are "chosen", or whose run finishes, or both."""
+
+    def __init__(self, rule, where=False, finished=False):
+        self.rule, self.where, self.finished = rule, where, finished
+
+    def __getattr__(self, name):
+        return getattr(self.rule, name)
+
+    def eligible(self, anchor):
+        if self.where and not anchor.data["chosen"]:
+            return False
+        return self.rule.eligible(anchor) and (anchor.finishes() or not self.finished)
+
+
 def geometric_window(anchor, history, max_future, k):
     window = []
     for offset in range(-history, max_future + 1):
@@ -266,6 +284,21 @@ def n_step(anchor, n, gamma):
     """The last record reached, the number of steps, and the discounted reward."""
     steps = [anchor, *anchor.run(1)][:n]
     return steps[-1], len(steps), sum(gamma**i * r.data["reward"] for i, r in enumerate(steps))
+
+
+def return_to_go(record, gamma):
+    return sum(gamma**i * r.data["reward"] for i, r in enumerate([record, *record.run(1)]))
+
+
+def offset(record, steps):
+    """The record so many steps away or the nearest one, and whether that is padding."""
+    nearest = min(max(steps, -record.step), len(record.run(1)))
+    return record.at(nearest), nearest != steps
+
+
+def starts(window):
+    """For each position, the first record of the window that is of the same episode."""
+    return [next(r for r, _ in window if r.episode is record.episode) for record, _ in window]
 
 
 def stack(record, n):

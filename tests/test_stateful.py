@@ -9,6 +9,7 @@ import torch
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from tensordict import TensorDict
 from torchrl.data import LazyTensorStorage
 
 import trajsampling as ts
@@ -17,7 +18,8 @@ from . import oracle, world
 from .helpers import failing_write
 
 KEYS = [("id", "step")] * 3 + [("id", "step", "is_init"), ("id",), ("id", "is_init"), ("step",), ()]
-UNITS = ["transition", "n_step", "goal"] + ["trajectory"] * 3 + ["sequence"] * 5
+FIELDS = ["n_step", "goal", "earlier", "offsets", "returns", "at_start"]
+UNITS = ["transition", "n_step", "goal", "offsets"] + ["trajectory"] * 3 + ["sequence"] * 7
 SAMPLERS = ["random", "epochs", "prioritized", "prioritized", "latest"]
 PAIRS = [(sampler, unit) for sampler in SAMPLERS for unit in UNITS]
 PAIRS += [("geometric", None)] * 8 + [("slices", None), ("slice_epochs", None)] * 3
@@ -46,6 +48,7 @@ def sequence_options(rng):
         "episode_boundary": boundary,
         "rollout_boundary": rng.choice(["cross", "cross", "pad", "stop"]),
         "short_sequence": "pad" if boundary == "include_reset" else rng.choice(["pad", "drop"]),
+        "complete": rng.random() < 0.2,
         "layout": rng.choice(["flat", "batch_time"]),
     }
 
@@ -66,19 +69,32 @@ class Machine(RuleBasedStateMachine):
             rng.random() < 0.5,
         )
         self.per = rng.choice(["anchor", "sequence", "transition"])
-        self.fields = [self.unit] if self.unit in ("n_step", "goal") else []
-        if self.unit and rng.random() < 0.4:
-            self.fields += rng.sample(sorted({"n_step", "goal", "earlier"} - {self.unit}), 2)
+        resets = self.unit == "sequence" and self.options["episode_boundary"] == "include_reset"
+        self.strategy = rng.choice(["future", "episode", "episode" if resets else "final"])
+        self.fields = [self.unit] if self.unit in FIELDS else []
+        if self.unit and rng.random() < 0.6:
+            self.fields += rng.sample(sorted({*FIELDS} - {self.unit, "returns" * resets}), 2)
+        self.where = "chosen" if rng.random() < 0.3 else None
         self.rb, self.twin = self.make(), self.make()
+        self.viewed = sequence_options(rng)
+        self.look_at_the_twin()
         self.late, self.priority, self.highest = [], {}, 1.0
-        frames = self.frames + 2 * ("earlier" in self.fields)  # all history beyond the window
-        self.rule = {
+        frames = self.frames + max(2 * ("earlier" in self.fields), "offsets" in self.fields)
+        unit = {
             "sequence": oracle.Sequence(**self.options, frames=frames),
             "trajectory": oracle.Trajectory(self.partial, frames=frames),
             None: oracle.Step(2, frames)
             if self.sampler == "geometric"
             else oracle.Slice(3, self.strict, frames),
         }.get(self.unit, oracle.Step(frames=frames))
+        finished = "returns" in self.fields or ("goal" in self.fields and self.strategy == "final")
+        self.rule = oracle.Narrowed(unit, self.where, finished)
+
+    def look_at_the_twin(self):
+        """This view stays through loads. Its epochs and its generator are its own."""
+        unit, epochs = ts.Sequence(**self.viewed), ts.SamplerWithoutReplacement()
+        self.view = self.twin.view(sampler=epochs, sample_unit=unit, where="chosen")
+        self.view.set_rng(torch.Generator().manual_seed(1))
 
     def make(self):
         samplers = {
@@ -95,7 +111,10 @@ class Machine(RuleBasedStateMachine):
         units = {
             "transition": ts.Transition(),
             "n_step": ts.NStep(3, 0.5),
-            "goal": ts.Goal(0.7, keys=["pixels"], p_current=0.2, p_random=0.2),
+            "goal": ts.Goal(keys=["pixels"], strategy=self.strategy, p_current=0.2, p_random=0.2),
+            "offsets": ts.Offsets({"pixels": [-1, 3], ("next", "reward"): 1}, out_key="near"),
+            "returns": ts.ReturnToGo(0.5),
+            "at_start": ts.AtStart("latent"),
             "earlier": Earlier(),
             "trajectory": ts.Trajectory(partial=self.partial, layout=self.options["layout"]),
             "sequence": ts.Sequence(**self.options),
@@ -108,6 +127,7 @@ class Machine(RuleBasedStateMachine):
             sample_unit=unit.with_fields(*more) if more else unit,
             frames=frames if self.frames else None,
             traj_key=("collector", "traj_ids") if "id" in self.keys else None,
+            where=self.where,
             generator=torch.Generator().manual_seed(0),
             batch_size=6,
         )
@@ -214,7 +234,7 @@ class Machine(RuleBasedStateMachine):
     @rule(how=st.sampled_from(["pickle", "state_dict", "dumps"]), fresh=st.booleans())
     def reload_the_twin(self, how, fresh):
         if how == "pickle":
-            self.twin = pickle.loads(pickle.dumps(self.twin))
+            self.view, self.twin = pickle.loads(pickle.dumps((self.view, self.twin)))
             return
         target = self.make() if fresh else self.twin
         if how == "state_dict" or not self.twin.storage.initialized:
@@ -224,6 +244,41 @@ class Machine(RuleBasedStateMachine):
                 self.twin.dumps(folder)
                 target.loads(folder)
         self.twin = target
+        if fresh:
+            self.look_at_the_twin()
+
+    @precondition(lambda self: self.model.slots)
+    @rule(how=st.sampled_from(["set_at_", "assign"]))
+    def choose_again(self, how):
+        record, width = self.rng.choice(self.model.records()), self.model.width
+        record.data["chosen"] = not record.data["chosen"]
+        value, at = torch.tensor([record.data["chosen"]]), divmod(record.slot, width or 1)
+        for rb in (self.rb, self.twin):
+            if how == "set_at_":
+                rb.set_at_("chosen", value, at if width else at[0])
+            else:
+                rb[at[::-1] if width else at[0]] = TensorDict(chosen=value)
+
+    @rule()
+    def read_the_view_and_write_back(self):
+        rule = oracle.Narrowed(oracle.Sequence(**self.viewed, frames=self.frames), where=True)
+        anchors = [record.slot for record in self.model.records() if rule.eligible(record)]
+        assert world.slots(self.view.eligible_anchors(), self.model) == anchors
+        if not anchors:
+            return
+        batch = self.view.sample()
+        world.check_sequences(batch, self.model, rule, self.frames)
+        cells = [cell for window in world.windows_in(batch, self.model, rule) for cell in window]
+        if self.rng.random() < 0.5:  # A write comes first, and some of the slots are stale.
+            self.rng.choice([lambda: self.collect(2, None), lambda: self.overwrite("other")])()
+        fresh = [float(self.rng.randrange(1000)) for _ in cells]
+        batch["fresh"] = torch.tensor(fresh).reshape(batch.shape)
+        batch["flag"] = batch["fresh"] > 300
+        for reader in (self.rb, self.view):
+            reader.write_back(batch, {"latent": "fresh", "chosen": "flag"})
+        for (record, valid), value in zip(cells, fresh, strict=True):
+            if valid and self.model.slots[record.slot] is record:
+                record.data.update(latent=value, chosen=value > 300)
 
     def anchors(self):
         return [record.slot for record in self.model.records() if self.rule.eligible(record)]
@@ -246,9 +301,26 @@ class Machine(RuleBasedStateMachine):
         batch, model, frames = self.rb.sample(), self.model, self.frames
         assert world.same(batch, self.twin.sample())
         if self.sampler == "geometric":
+            assert set(world.slots(batch["anchor_index"], model)) <= set(anchors)
             return world.check_geometric(batch, model, 2, 4, frames)
+        windows = self.check(batch)
+        if self.rng.random() < 0.1:
+            chosen = self.rng.choices(range(len(anchors)), k=3)
+            picked, _ = (rb.windows(rb.eligible_anchors()[chosen]) for rb in (self.rb, self.twin))
+            expected = [self.rule.window(model.slots[anchors[at]]) for at in chosen]
+            assert all(a[: len(b)] == b for a, b in zip(self.check(picked), expected, strict=True))
+        if self.sampler == "latest":
+            by_age = sorted(anchors, key=lambda slot: (model.head - 1 - slot) % model.capacity)
+            drawn = dict.fromkeys(world.slots(batch["anchor_index"], model))
+            assert list(drawn) == by_age[:6]
+        if self.sampler == "prioritized":
+            self.check_and_update_priorities(batch, windows, anchors)
+
+    def check(self, batch):
+        model, frames = self.model, self.frames
         windows = world.windows_in(batch, model, self.rule)
         world.check_records(batch, model, windows, frames)
+        world.check_latents(batch, windows, "at_start" in self.fields)
         n = 3 if "n_step" in self.fields else 1
         if self.unit == "sequence":
             world.check_sequences(batch, model, self.rule, frames, n)
@@ -257,15 +329,14 @@ class Machine(RuleBasedStateMachine):
         if "n_step" in self.fields:
             world.check_n_step(batch, model, 3, 0.5, frames)
         if "goal" in self.fields:
-            world.check_goals(batch, model, frames)
+            world.check_goals(batch, model, frames, self.strategy, self.rule)
         if "earlier" in self.fields:
             world.check_earlier(batch, model, 2, frames)
-        if self.sampler == "latest":
-            by_age = sorted(anchors, key=lambda slot: (model.head - 1 - slot) % model.capacity)
-            drawn = dict.fromkeys(world.slots(batch["anchor_index"], model))
-            assert list(drawn) == by_age[:6]
-        if self.sampler == "prioritized":
-            self.check_and_update_priorities(batch, windows, anchors)
+        if "offsets" in self.fields:
+            world.check_offsets(batch, model, frames)
+        if "returns" in self.fields:
+            world.check_returns(batch, model, 0.5)
+        return windows
 
     def check_and_update_priorities(self, batch, windows, anchors):
         drawn = [self.priority[slot] for slot in world.slots(batch["anchor_index"], self.model)]

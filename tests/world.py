@@ -44,6 +44,7 @@ class World:
         record = {key: labels[key] for key in self.keys}
         record |= {"serial": serial, "done": done, "reward": float(serial % 7)}
         record |= {"frame": episode["frame"], "next_frame": serial}
+        record |= {"latent": -float(serial), "chosen": serial % 5 > 1}
         episode.update(t=episode["t"] + 1, frame=serial)
         if done:
             self.live[env] = self.episode()
@@ -65,6 +66,8 @@ def as_tensordict(rows):
         ("next", "done"): "done",
         "pixels": "frame",
         ("next", "pixels"): "next_frame",
+        "latent": "latent",
+        "chosen": "chosen",
         "step_count": "step",
         "is_init": "is_init",
     }
@@ -164,7 +167,7 @@ def check_n_step(batch, model, n, gamma, frames):
         assert row["next", "reward"].item() == pytest.approx(reward, rel=1e-5)
 
 
-def check_goals(batch, model, frames):
+def check_goals(batch, model, frames, strategy="future", rule=None):
     for row, slot in zip(batch.reshape(-1), slots(batch["index"], model), strict=True):
         anchor, offset, goal = (
             model.slots[slot],
@@ -173,11 +176,36 @@ def check_goals(batch, model, frames):
         )
         if offset > 0:
             assert goal == oracle.stack([anchor, *anchor.run(1)][offset - 1], frames + 1)[1]
-        else:
-            allowed = (
-                [anchor] if offset == 0 else [r for r in model.records() if r.has_past(frames)]
-            )
-            assert goal in [oracle.stack(record, frames + 1)[0] for record in allowed]
+            assert strategy != "final" or anchor.step + offset - 1 == anchor.episode.last
+            continue
+        roots = [r for r in model.records() if r is not anchor and rule.eligible(r)]
+        past = anchor.run(-1) if strategy == "episode" else []
+        roots, past = ([anchor], past[:1]) if offset == 0 else (roots, past[1:])
+        allowed = [oracle.stack(record, frames + 1)[0] for record in roots]
+        allowed += [oracle.stack(r, frames + 1)[1] for r in past if r.has_past(frames)]
+        assert goal in allowed
+
+
+def check_offsets(batch, model, frames):
+    """Of Offsets({"pixels": [-1, 3], ("next", "reward"): 1}, out_key="near")."""
+    records = [model.slots[slot] for slot in slots(batch["index"], model)]
+    near = [oracle.offset(record, steps) for record in records for steps in (-1, 3)]
+    stacks = [frame for record, _ in near for frame in oracle.stack(record, frames + 1)[0]]
+    assert values(batch, ("near", "pixels")) == stacks
+    assert values(batch, ("near", "pixels_is_pad")) == [pad for _, pad in near]
+    near = [oracle.offset(record, 1) for record in records]
+    assert values(batch, ("near", "next", "reward")) == [r.data["reward"] for r, _ in near]
+    assert values(batch, ("near", "next", "reward_is_pad")) == [pad for _, pad in near]
+
+
+def check_returns(batch, model, gamma):
+    exact = [oracle.return_to_go(model.slots[s], gamma) for s in slots(batch["index"], model)]
+    assert values(batch, "return_to_go") == pytest.approx(exact, rel=1e-5)
+
+
+def check_latents(batch, windows, at_start):
+    rows = [oracle.starts(w) if at_start else [record for record, _ in w] for w in windows]
+    assert values(batch, "latent") == [record.data["latent"] for row in rows for record in row]
 
 
 def check_earlier(batch, model, back, frames):

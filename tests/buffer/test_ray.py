@@ -1,8 +1,13 @@
 import inspect
 import multiprocessing
+import os
+import tempfile
+import time
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from pathlib import Path
 
+import pytest
 import ray
 import torch
 from torchrl.collectors import Collector
@@ -21,6 +26,51 @@ def test_two_remote_collectors_whose_ids_collide():
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         process.submit(two_remote_collectors).result()
     assert inspect.signature(ts.ReplayBuffer.extend) == before
+
+
+def test_a_mix_of_shards():
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        process.submit(mix_of_shards).result()
+
+
+def mix_of_shards():
+    def meet(batch):
+        """Each actor's sample waits for the other's, which calls in turn would never let happen."""
+        Path(folder, str(os.getpid())).touch()
+        deadline = time.monotonic() + 60
+        while len(os.listdir(folder)) < 2:
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+        return batch
+
+    with local_ray(), tempfile.TemporaryDirectory() as folder:
+        shards = [
+            RayReplayBuffer(
+                replay_buffer_cls=ts.ReplayBuffer,
+                storage=partial(LazyTensorStorage, 50),
+                sampler=ts.PrioritizedSampler(alpha=1),
+                sample_unit=sequence(2),
+                transform=meet,
+                priority_key="error",
+                remote_config={"num_cpus": 1},
+            )
+            for _ in range(2)
+        ]
+        mix = ts.Mix([shards[0], shards[1].client()], batch_size=4)
+        assert not mix.can_sample()
+        for number, (shard, size) in enumerate(zip(shards, (10, 30), strict=True)):
+            shard.extend(ts.toy.episodes(size, first_id=number).set("latent", torch.zeros(size)))
+        batch = mix.sample()[:2]
+        assert mix.can_sample() and batch[IDS][:, 0].tolist() == [0, 1]
+        batch["error"] = batch["latent"] = torch.full((2, 2), 1e9, requires_grad=True) * 1
+        mix.update_tensordict_priority(batch), mix.write_back(batch, ["latent"])
+        again = mix.sample()
+        assert torch.equal(again["index"], batch["index"][[0, 1, 1, 1]])
+        assert (again["latent"] == 1e9).all()
+        with pytest.raises(TypeError, match="cannot leave a Ray actor"):
+            shards[0].client().view()
+        for shard in shards:
+            shard.close()
 
 
 def two_remote_collectors():

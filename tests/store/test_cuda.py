@@ -24,6 +24,11 @@ ways = pytest.mark.parametrize(
         },
         lambda: {"sample_unit": ts.Trajectory(), "sampler": ts.SamplerWithoutReplacement()},
         lambda: {"sampler": ts.SliceSampler(slice_len=4)},
+        lambda: {
+            "sample_unit": ts.Sequence(3, complete=True, layout="batch_time").with_fields(
+                ts.Offsets({"pixels": [-1, 2]}), ts.AtStart("action"), ts.Goal(strategy="episode")
+            )
+        },
         lambda: {"sampler": ts.GeometricTrajectoryWindowSampler(2, 4, 0.9)},
     ],
 )

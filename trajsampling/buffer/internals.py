@@ -76,6 +76,11 @@ def read_from(buffer: ReplayBuffer, storage: Any) -> None:
     buffer._storage = storage
 
 
+def on_storage(state: dict[str, Any], storage: Any) -> dict[str, Any]:
+    """A read-only buffer's state, with another storage in place of its own."""
+    return state | {"_storage": storage, "_writer": type(state["_writer"])()}
+
+
 def seed_alone(buffer: ReplayBuffer, generator: torch.Generator | None) -> None:
     """``set_rng`` for a buffer whose storage is another's."""
     buffer._rng = buffer._sampler._rng = generator

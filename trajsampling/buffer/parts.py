@@ -171,6 +171,7 @@ class Parts(internals.BufferBase):
         with self._swapping():
             self._adopt(storage, self.sampler, self.writer, self._given_unit)
             if storage is not self.storage:
+                self._era += 1
                 self._leave(self.storage)
                 storage.attach(self)
                 self.writer.register_storage(storage)

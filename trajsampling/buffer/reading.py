@@ -111,7 +111,9 @@ class Reading(Parts):
         with self._current() as records:
             if not len(records.index):
                 raise RuntimeError(EMPTY)
-            if not np.size(anchors := as_array(anchors)) or records.slots(anchors).ndim > 1:
+            if not (isinstance(anchors, tuple) and torch.is_tensor(anchors[0])):
+                anchors = np.array(as_array(anchors))
+            if not np.size(anchors) or records.slots(anchors).ndim > 1:
                 raise ValueError(
                     "windows() takes one index for each window, and at least one. Of a [B, T] "
                     'batch, pass batch["anchor_index"][:, 0].'

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import copy
+from multiprocessing.context import get_spawning_popen
 from typing import Any
 
 import torch
 from tensordict import NestedKey
-from torchrl.data import ImmutableDatasetWriter, PrioritizedSampler
+from torchrl.data import ImmutableDatasetWriter, LazyTensorStorage, PrioritizedSampler
 
 from .. import _checks
 from ..samplers import prioritized
 from ..samplers.base import AnchorSampler
 from ..samplers.uniform import RandomSampler
+from ..store.records import Records
 from ..units.base import SampleUnit
 from . import internals
 from .borrowed import as_anchor_sampler, has_own_unit
@@ -93,25 +95,37 @@ class View(Reading):
 
     def _adopt(self, storage: Any, sampler: Any, writer: Any, unit: SampleUnit | None) -> None:
         self._check_sampler(sampler)
-        known = vars(self).get("_sampling")
-        if getattr(sampler, "_epochs", None) and not (known and known.sampler is sampler):
-            sampler._epochs.bind("")
+        if getattr(sampler, "_epochs", None) and sampler is not vars(self).get("_adopted"):
+            sampler._epochs.bind("")  # This refuses one that another reader has.
         super()._adopt(storage, sampler, writer, unit)
+        self._adopted = sampler
 
     def _ensure_ready(self) -> None:
         """Start afresh if the buffer has been emptied, loaded or given another storage."""
         buffer = self._buffer
         if self._era != buffer._era or self._records is not buffer._records:
-            with buffer._locks()[0]:
-                self._era, self._records = buffer._era, buffer._records
+            with buffer._records.locks.threads:
+                self._records = buffer._records
                 internals.read_from(self, buffer.storage)
-                self._adopt(self.storage, self.sampler, self.writer, self._given_unit)
-                assert self._sampling
-                self._sampling.sampler.reset()
+                self._adopt(buffer.storage, self.sampler, self.writer, self._given_unit)
+                if self._sampling and self._era != buffer._era:
+                    self._sampling.sampler.reset()
+                self._era = buffer._era
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The buffer brings the records, and may copy them. They are taken from it at first use."""
+        if get_spawning_popen():
+            return super().__getstate__()
+        blank = Records(LazyTensorStorage(1), self._keys)
+        state = internals.on_storage(super().__getstate__(), blank.storage)
+        return state | {"_records": blank, "_sampling": None, "_parts": None}
+
+    @property
+    def storage(self) -> Any:
+        return self._buffer.storage
 
     def _locks(self) -> tuple[Any, Any]:
-        threads, processes = super()._locks()
-        return threads, processes if self._in_a_worker else self._buffer._locks()[1]
+        return super()._locks()[0], self._buffer._locks()[1]
 
     def __len__(self) -> int:
         self._ensure_ready()
@@ -125,6 +139,7 @@ class View(Reading):
         internals.seed_alone(self, generator)
 
     def _in_worker(self) -> None:
+        self._ensure_ready()
         super()._in_worker()
         self._in_a_worker = True
 

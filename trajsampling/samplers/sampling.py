@@ -98,7 +98,7 @@ class Sampling:
         return window
 
     def _admitted(self, eligible: EligibleAnchors, slots: Array) -> Steps:
-        if not 0 <= slots.min() <= slots.max() < (size := len(self.records.index)):
+        if slots.max() >= (size := len(self.records.index)) or slots.min() < 0:
             raise IndexError(f"An anchor lies outside the {size} stored records.")
         if some(refused := ~eligible.admits(anchors := eligible.at(slots))):
             raise ValueError(
