@@ -172,6 +172,25 @@ def test_an_update_of_some_columns_stopped_at_any_line(retried):
         assert torch.equal(batch["x"], batch["y"]) and len(drawn(rb)) in (6, 6 if retried else 4)
 
 
+def test_a_write_back_stopped_at_any_line(retried):
+    plain = maker({}, flat(6).update({"x": torch.zeros(6), "y": torch.zeros(6, dtype=bool)}))
+    batch, outcomes = plain().windows([4]), set()  # a4 a5 (a5)
+    batch.update({"x": torch.ones(1, 3), "y": torch.ones(1, 3, dtype=bool)})
+
+    def make():
+        rb = plain()
+        views.append(rb.view(where="y"))
+        assert not views[-1].can_sample()
+        return rb
+
+    views = []
+    for rb in each_line(make, lambda rb: rb.write_back(batch, ["x", "y"])):
+        found = rb.sample(99)
+        assert torch.equal(found["x"], found["y"].float())
+        outcomes.add((len(drawn(rb)), *views[-1].eligible_anchors().tolist()))
+    assert outcomes == {(6,), (6, 4, 5)} | (set() if retried else {(4,)})
+
+
 def test_a_write_that_enlarges_the_table_stopped_at_any_line():
     data = episodes(*[1] * 9, first_id=16)
     for rb in each_line(lambda: buffer(episodes(*[1] * 16)), lambda rb: rb.extend(data)):

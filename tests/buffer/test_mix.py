@@ -3,7 +3,7 @@ import warnings
 
 import pytest
 import torch
-from tensordict import TensorDict
+from tensordict import NonTensorStack, TensorDict
 from torchrl import data as rl
 
 import trajsampling as ts
@@ -32,6 +32,45 @@ def test_shares_are_exact_up_to_rounding():
     assert drawn.float().mean(0).tolist() == pytest.approx(mix.weights, abs=0.01)
     batch = mix.sample(7)
     assert len(batch) == 7 and torch.equal(batch["buffer_index"], batch[IDS])
+
+
+@pytest.mark.parametrize("sampler", [ts.SamplerWithoutReplacement, rl.SamplerWithoutReplacement])
+@pytest.mark.parametrize("unit", [None, sequence(2), ts.Sequence(2)])
+def test_a_member_goes_on_into_its_next_epoch(sampler, unit):
+    first = buffer(episodes(5), sampler=sampler(), sample_unit=unit)
+    mix = ts.Mix([first, buffer(episodes(9), sample_unit=unit)], [1, 1], batch_size=8)
+    batches = [mix.sample().reshape(8, -1)[:, 0] for _ in range(5)]
+    assert all(batch["buffer_index"].tolist() == [0] * 4 + [1] * 4 for batch in batches)
+    assert (
+        torch.cat(batches)["anchor_index"].view(5, 8)[:, :4].flatten().bincount().tolist()
+        == [4] * 5
+    )
+
+
+def test_shares_are_whole_slices():
+    slices = [buffer(episodes(n), sampler=ts.SliceSampler(slice_len=4)) for n in (10, 20)]
+    mix = ts.Mix(slices, batch_size=32)
+    assert mix.can_sample()
+    drawn = counts(mix, 60)[:, 0]
+    assert drawn.unique().tolist() == [8, 12] and abs(drawn.float().mean() - 32 / 3) < 0.2
+    assert (mix.sample()["step_count"].view(8, 4).diff() == 1).all()
+
+
+def test_a_member_with_a_tiny_share_decides_the_keys_from_the_start():
+    large = buffer(episodes(20).set("only_here", torch.zeros(20)))
+    mix = ts.Mix([large, *members(1, sampler=ts.PrioritizedSampler())], [99, 1], batch_size=4)
+    batch = mix.sample()
+    assert batch["buffer_index"].tolist() == [0] * 4
+    assert "priority_weight" in batch and "only_here" not in batch
+
+
+def test_a_member_refuses_the_whole_batch():
+    online = buffer(episodes(2), sampler=ts.PrioritizedSampler())
+    batch = beside(online).sample().set("td_error", torch.ones(2))
+    with pytest.raises(ValueError, match="on the Mix"):
+        online.update_tensordict_priority(batch)
+    with pytest.raises(ValueError, match="on the Mix"):
+        online.write_back(batch, ["action"])
 
 
 def test_an_empty_member_matters_only_if_it_has_a_share():
@@ -128,6 +167,11 @@ def beside(other, **options):
     return ts.Mix([buffer(episodes(2), **options), other], [1, 1], batch_size=2)
 
 
+def unlike(key, value):
+    data = episodes(2, pixels=True)
+    return ts.Mix([buffer(data), buffer(data.clone().set(key, value))], batch_size=2)
+
+
 def write_back(mix):
     mix.write_back(mix.sample(), ["action"])
 
@@ -142,6 +186,19 @@ def write_back(mix):
         (lambda: ts.Mix(members(1, 1), [0, 0], batch_size=2), "not all 0"),
         (lambda: ts.Mix(members(1, 1), [1, -1], batch_size=2), "at least 0"),
         (lambda: ts.Mix(members(1), 0.5, batch_size=2), "one number for each"),
+        (lambda: ts.Mix(members(1), {0: 1}, batch_size=2), "one number for each"),
+        (
+            lambda: beside(*members(4, sampler=ts.SliceSampler(slice_len=4))).sample(),
+            "multiple of 4, not 2",
+        ),
+        (
+            lambda: ts.Mix(
+                members(4, sampler=ts.SliceSampler(num_slices=2)), batch_size=4
+            ).sample(),
+            "Give the samplers slice_len",
+        ),
+        (lambda: unlike("pixels", torch.zeros(2, 1, 4, 4)).sample(), "scale may differ"),
+        (lambda: unlike("action", NonTensorStack("left", "right")).sample(), "only some members"),
         (lambda: ts.Mix(members(1), batch_size=0), "at least 1"),
         (lambda: ts.Mix([buffer()], batch_size=1).sample(), "Every buffer"),
         (lambda: beside(*members(2), sample_unit=ts.Sequence(2)).sample(), "padding would pass"),

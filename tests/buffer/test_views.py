@@ -153,6 +153,7 @@ EDITS = {
     "update_": lambda rb: rb.update_({"chosen": ONLY_2}),
     "set_at_": lambda rb: rb.set_at_("chosen", ONLY_2[1:], slice(1, 4)),
     "set_at_, a mask": lambda rb: rb.set_at_("chosen", ONLY_2, torch.ones(4, dtype=bool)),
+    "in place": lambda rb: rb["chosen"].copy_(ONLY_2),
     "a column": lambda rb: rb.__setitem__("chosen", ONLY_2),
     "part of records": lambda rb: rb.__setitem__(slice(4), TensorDict({"chosen": ONLY_2}, [4])),
     "records": lambda rb: rb.__setitem__(slice(4), marked(episodes(4), ONLY_2)),
@@ -173,6 +174,16 @@ def test_where_follows_every_edit(sampler, edit):
     assert {slot for _ in range(20) for slot in drawn(rb, 20)} == {1, 3}
     EDITS[edit](rb)
     assert drawn(rb) == rb.eligible_anchors().tolist() == [2]
+
+
+@pytest.mark.parametrize("ndim", [1, 2])
+@pytest.mark.parametrize("kind", [rl.LazyTensorStorage, rl.LazyMemmapStorage])
+def test_where_agrees_with_a_column_that_is_edited_in_place(kind, ndim):
+    rb = ts.ReplayBuffer(storage=kind(8, ndim=ndim), where="chosen")
+    rb.extend(odd(environments([4], [4])))
+    assert len(rb.eligible_anchors()) == 4
+    rb["chosen"][..., :2] = False
+    assert len(rb.eligible_anchors()) == rb["chosen"].sum() < 4
 
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.int64, torch.float32])

@@ -4,7 +4,7 @@ import pytest
 import torch
 from tensordict import TensorDict
 from torchrl import data as rl
-from torchrl.envs import ObservationNorm
+from torchrl.envs import Compose, ExcludeTransform, ObservationNorm
 
 import trajsampling as ts
 from trajsampling.store import columns
@@ -89,6 +89,16 @@ def unit(field):
         (unit(ts.ReturnToGo()), "return_to_go", "no 'return_to_go' to write back to"),
         ({"frames": ts.FrameStack(1)}, "pixels", "FrameStack has rebuilt"),
         ({"transform": ObservationNorm(1, 2, ["observation"])}, "observation", "Norm has rebuilt"),
+        (
+            {"transform": Compose(Compose(ObservationNorm(1, 2, ["observation"])))},
+            "observation",
+            "Norm has rebuilt",
+        ),
+        (
+            {"sample_unit": sequence(2), "transform": ExcludeTransform("validity_mask")},
+            "state",
+            "padding would be written",
+        ),
         ({"sampler": rl.SliceSampler(slice_len=2, traj_key=IDS)}, "action", "index_generation"),
     ],
 )
@@ -105,6 +115,8 @@ def test_other_refusals():
     batch = rb.sample(2)
     with pytest.raises(TypeError, match="list of keys"):
         rb.write_back(batch, "action")
+    with pytest.raises(TypeError, match="one nested key"):
+        rb.write_back(batch, ("state", "h"))
     with pytest.raises(ValueError, match="has shape"):
         rb.write_back(batch.set("action", torch.zeros(2, 3)), ["action"])
     frozen = ts.ReplayBuffer(storage=rb.storage, writer=rl.ImmutableDatasetWriter())

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from tensordict import TensorDict
+from tensordict import NonTensorStack, TensorDict
 from torchrl.envs import InitTracker, StepCounter
 from torchrl.modules import GRUModule, LSTMModule, set_recurrent_mode
 
@@ -239,3 +239,26 @@ def test_refusals(make, message):
 def test_an_out_key_that_hides_an_entry_warns():
     with pytest.warns(UserWarning, match="hides an entry"):
         buffer(episodes(4), sample_unit=ts.ReturnToGo(out_key="action")).sample(5)
+
+
+@pytest.mark.parametrize("anchors", [[1], [1, 2]])
+def test_a_current_goal_of_any_kind(anchors):
+    step = torch.arange(4)
+    data = episodes(4)
+    for group, value in ((data, step), (data["next"], step + 1)):
+        group["seen"] = {"depth": value.to(torch.uint16), "position": value.float()}
+        group["seen", "name"] = NonTensorStack(*map(str, value.tolist()))
+    data["next", "seen", "position"], data["next", "seen", "reward"] = (step + 1).double(), step
+    goal = buffer(data, sample_unit=ts.Goal(keys=["seen"], p_current=1.0)).windows(anchors)["goal"]
+    assert set(goal["seen"].keys()) == {"depth", "position", "name"}
+    assert goal["seen", "depth"].tolist() == goal["seen", "position"].tolist() == anchors
+    assert list(goal["seen", "name"]) == list(map(str, anchors))
+
+
+def test_a_new_entry_under_next_is_no_clash_with_n_step():
+    fields = ts.Offsets({"action": 1}, out_key="next"), ts.ReturnToGo(out_key=("next", "to_go"))
+    found = buffer(episodes(3), sample_unit=ts.NStep(2, 1).with_fields(*fields)).windows([0])
+    assert [found["next", key].item() for key in ("action", "to_go", "reward")] == [1, 6, 3]
+    unit = ts.NStep(2, 1).with_fields(ts.Offsets({"observation": 1}, out_key="next"))
+    with pytest.raises(ValueError, match="both write"):
+        buffer(episodes(3), sample_unit=unit).sample(1)

@@ -1,9 +1,11 @@
 import random
+import warnings
 
 import gymnasium
 import numpy as np
 import pytest
 import torch
+from tensordict import NonTensorStack, TensorDict
 from torchrl.data import TensorStorage
 from torchrl.envs import GymEnv, StepCounter, TransformedEnv
 
@@ -124,3 +126,17 @@ def test_an_end_that_has_no_flag_gets_a_warning():
 def test_refusals(change, message):
     with pytest.raises((KeyError, ValueError), match=message):
         ts.from_arrays(**arrays() | change)
+
+
+def test_non_tensor_columns_are_kept():
+    seen = TensorDict(position=torch.arange(3), batch_size=[3]).set_non_tensor("task", "lift")
+    data = ts.from_arrays(seen, np.zeros(3), name=NonTensorStack(*"abc"))
+    assert list(data["name"]) == ["a", "b"] and list(data["next", "task"]) == ["lift"] * 2
+
+
+def test_a_nan_is_no_jump():
+    seen = np.arange(9.0)
+    seen[4] = np.nan
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert len(ts.from_arrays(seen[:-1], np.zeros(8), next_observations=seen[1:])) == 8

@@ -135,4 +135,4 @@ def test_with_fields_leaves_the_unit_alone():
     unit = sequence(2)
     both = unit.with_fields(ts.NStep(2, 0.5))
     assert "steps_to_next_obs" not in buffer(episodes(3), sample_unit=unit).sample(1)
-    assert repr(both) == f"{unit!r}.with_fields(NStep(n=2, gamma=0.5))"
+    assert repr(both) == f"{unit!r}.with_fields(NStep(n=2, gamma=0.5, reward_keys=None))"

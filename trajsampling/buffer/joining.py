@@ -71,6 +71,15 @@ def _shared_keys(known: list[list[NestedKey]]) -> list[NestedKey]:
 def _concatenate(key: NestedKey, values: list[Any], ndim: int) -> Any:
     if all(type(value) is np.ndarray for value in values):
         return np.concatenate(values)
+    if not all(map(torch.is_tensor, values)):
+        raise TypeError(f"{key!r} is a tensor in only some members of the Mix. Make them alike.")
+    if {value.dtype for value in values if not value.is_floating_point()} == {torch.uint8} and any(
+        value.is_floating_point() and value.ndim > ndim + 1 for value in values
+    ):
+        raise TypeError(
+            f"{key!r} is uint8 in some members of the Mix and float in others, so its scale may "
+            "differ. Make them alike with a transform."
+        )
     row = max((value.shape[ndim:] for value in values), key=len)
     if key in _INDICES and row:  # Beside (time, environment) pairs, a slot is (slot, -1).
         values = [v if v.ndim > ndim else torch.stack([v, v * 0 - 1], -1) for v in values]
@@ -84,25 +93,25 @@ def _concatenate(key: NestedKey, values: list[Any], ndim: int) -> Any:
     )
 
 
-def join(parts: dict[int, Part], known: list[list[NestedKey]]) -> TensorDict:
+def join(numbered: list[tuple[int, Part]], known: list[list[NestedKey]]) -> TensorDict:
     """``known`` has the keys of each member, whether or not it has a part this time."""
-    keys, (first, *_) = _shared_keys(known), parts.values()
-    shapes = [list(part.shape) for part in parts.values()]
+    keys, parts = _shared_keys(known), [part for _, part in numbered]
+    first, shapes = parts[0], [list(part.shape) for part in parts]
     if "validity_mask" in keys and all(len(shape) == 2 for shape in shapes):
-        for part in parts.values():
+        for part in parts:
             part.pad(max(shape[1] for shape in shapes))
-    if len({part.shape[1:] for part in parts.values()}) > 1:
+    if len({part.shape[1:] for part in parts}) > 1:
         raise ValueError(
             f"The members of the Mix give batches of the shapes {shapes}. Give them one layout."
         )
     weighted = any("priority_weight" in member for member in known)
-    for number, part in parts.items():
+    for number, part in numbered:
         index = part.entries["index"]
         part.entries["buffer_index"] = index.new_full(part.shape, number)
         if weighted and "priority_weight" not in part.entries:
             part.entries["priority_weight"] = index.new_ones(part.shape, dtype=torch.float32)
     entries = {
-        key: _concatenate(key, [part.entries[key] for part in parts.values()], len(first.shape))
+        key: _concatenate(key, [part.entries[key] for part in parts], len(first.shape))
         for key in dict.fromkeys([*keys, "buffer_index", *["priority_weight"] * weighted])
     }
     shape = tuple(entries["buffer_index"].shape)

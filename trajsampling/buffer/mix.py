@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -31,7 +30,7 @@ def _member(buffer: Any) -> Any:
 
 
 def _weights(name: str, values: Any) -> tuple[float, ...]:
-    if not isinstance(values, Iterable):
+    if not isinstance(values, Iterable) or isinstance(values, Mapping):
         raise TypeError(f"{name} must be a list with one number for each buffer, not {values!r}.")
     return tuple(_checks.number("A weight", value) for value in values)
 
@@ -98,8 +97,8 @@ class Mix(_settings.Settings):
             here = {number: one(number) for number in asked if number not in waiting}
             return {n: here[n] if n in here else waiting[n].result() for n in asked}
 
-    def _shares(self, batch_size: int | None) -> Any:
-        """Each member's mean number of anchors."""
+    def _shares(self, batch_size: int | None) -> tuple[Any, int]:
+        """Each member's mean number of anchors; or of slices, with the records of one."""
         size = _checks.integer(
             "batch_size", self.batch_size if batch_size is None else batch_size, 1
         )
@@ -107,28 +106,43 @@ class Mix(_settings.Settings):
         if weights is None:
             everyone = dict.fromkeys(range(len(self.buffers)))
             weights = list(self._ask(lambda member, _: len(member), everyone).values())
-        return np.array(weights) * size / (sum(weights) or 1)
+        grain = math.lcm(*(_setting(member, "slice_len") or 1 for member in self.buffers))
+        if size % grain:
+            raise ValueError(
+                f"batch_size counts records: make it a multiple of {grain}, not {size}."
+            )
+        shares = np.array(weights) * (size // grain) / (sum(weights) or 1)
+        if any(_setting(member, "num_slices") for member in self.buffers) and (
+            self.weights is None or len(set(weights)) > 1 or size % len(weights)
+        ):
+            raise ValueError(
+                "With num_slices, a member's share would set the length of its slices. Give the "
+                "samplers slice_len."
+            )
+        return shares, grain
 
     def can_sample(self, batch_size: int | None = None) -> bool:
         """Whether every member that has a share can draw it."""
-        counts = enumerate(np.ceil(self._shares(batch_size).round(9)).astype(int).tolist())
-        asked = {number: count for number, count in counts if count}
+        shares, grain = self._shares(batch_size)
+        counts = enumerate(np.ceil(shares.round(9)).astype(int).tolist())
+        asked = {number: count * grain for number, count in counts if count}
         able = self._ask(lambda member, count: member.can_sample(count), asked)
         return bool(asked) and all(able.values())
 
     def sample(self, batch_size: int | None = None) -> TensorDictBase:
         """Draw each member's share, and concatenate them."""
-        ends = self._shares(batch_size).cumsum().round(9)
-        if not ends[-1]:
+        shares, grain = self._shares(batch_size)
+        if not (ends := shares.cumsum().round(9))[-1]:
             raise RuntimeError("Every buffer of the Mix is empty. Wait for can_sample().")
         self._draws += 1
         counts = np.diff((ends + self._draws * _GOLDEN % 1).astype(int), prepend=0).tolist()
-        batches = self._ask(_draw, {number: count for number, count in enumerate(counts) if count})
-        parts = {number: joining.Part(batch) for number, batch in batches.items()}
-        self._keys |= {id(self.buffers[n]): list(part.entries) for n, part in parts.items()}
-        # A member whose share rounds to 0 this time still decides the keys.
-        sharing = map(id, compress(self.buffers, np.diff(ends, prepend=0)))
-        return joining.join(parts, [self._keys[one] for one in sharing if one in self._keys])
+        # A member whose share rounds to 0 still decides the keys, so each is asked at least once.
+        sharing = {n: id(self.buffers[n]) for n in np.flatnonzero(shares).tolist()}
+        asked = {n: grain * max(counts[n], one not in self._keys) for n, one in sharing.items()}
+        drawn = self._ask(_draw, {number: count for number, count in asked.items() if count})
+        self._keys |= {sharing[n]: list(parts[0].entries) for n, parts in drawn.items()}
+        kept = [(n, part) for n, parts in drawn.items() if counts[n] for part in parts]
+        return joining.join(kept, [self._keys[one] for one in sharing.values()])
 
     def _split(self, batch: TensorDictBase) -> dict[int, TensorDictBase]:
         parts = joining.split(batch)
@@ -156,10 +170,25 @@ class Mix(_settings.Settings):
         self._ask(write, self._split(batch))
 
 
-def _draw(member: Any, count: int) -> Any:
+def _setting(member: Any, name: str) -> Any:
+    """Of its sampler, which only a buffer of this process shows."""
+    return getattr(member.sampler, name, None) if isinstance(member, ReplayBuffer) else None
+
+
+def _draw(member: Any, count: int) -> list[joining.Part]:
+    """An epoch's short last batch is filled up from the next epoch."""
     if isinstance(member, ReplayBuffer):
         internals.allow_batch_size(member, count)
-    return member.sample(count)
+    part = joining.Part(member.sample(count))
+    uneven = _setting(member, "num_slices") or _setting(member, "strict_length") is False
+    if uneven or _setting(member, "drop_last") is not False:
+        return [part]
+    anchors = part.entries["anchor_index"]
+    if _setting(member, "slice_len") or "validity_mask" not in part.entries or len(part.shape) > 1:
+        missing = count - part.shape[0]
+    else:  # Flat windows, and within an epoch each has another anchor.
+        missing = count - len(anchors.unique(dim=0))
+    return [part, *_draw(member, missing)] if missing > 0 else [part]
 
 
 def _only(member: Any, part: TensorDictBase, keys: Iterable[NestedKey]) -> TensorDictBase:

@@ -111,8 +111,10 @@ class Reading(Parts):
         with self._current() as records:
             if not len(records.index):
                 raise RuntimeError(EMPTY)
-            if not (isinstance(anchors, tuple) and torch.is_tensor(anchors[0])):
+            if not (isinstance(anchors, tuple) and any(map(torch.is_tensor, anchors))):
                 anchors = np.array(as_array(anchors))
+                if anchors.dtype.hasobject:
+                    raise TypeError("windows() takes a list or tensor of indices, not a slice.")
             if not np.size(anchors) or records.slots(anchors).ndim > 1:
                 raise ValueError(
                     "windows() takes one index for each window, and at least one. Of a [B, T] "
@@ -130,10 +132,10 @@ class Reading(Parts):
         the batch twice takes its last value. No inverse transform is applied.
 
         Args:
-            batch: From this buffer's :meth:`sample` or :meth:`windows`, or a slice of that.
+            batch: From this very reader's :meth:`sample` or :meth:`windows`, or a slice of that.
             keys: Stored entries, such as recurrent states. Those that label records are refused,
-                and those that a field, ``frames`` or a transform has rebuilt. For the latter, put
-                new values under another key, and pass ``{stored_key: that_key}``.
+                and those that a field, ``frames`` or a ``Transform`` has rebuilt. For the latter,
+                put new values under another key, and pass ``{stored_key: that_key}``.
 
         >>> rb = ts.ReplayBuffer(storage=LazyTensorStorage(9), sample_unit=ts.Sequence(3))
         >>> _ = rb.extend(ts.toy.episodes(3).set("latent", torch.zeros(3)))
@@ -146,8 +148,18 @@ class Reading(Parts):
         with self._current() as records:
             if not self._writable():
                 raise RuntimeError("This buffer's ImmutableDatasetWriter allows no writes.")
+            self._check_unmixed(batch, "write_back")
+            write_back.check_mask(batch, self.sampler, self._unit)
             rebuilt = write_back.rebuilt(records, self._unit, self.transform)
             write_back.write_back(records, batch, leaves, rebuilt)
+
+    def _check_unmixed(self, batch: TensorDictBase, method: str) -> None:
+        if (owner := batch.get("buffer_index", None)) is None or not self._records.allocated:
+            return
+        if len(owner.unique()) > 1 and "buffer_index" not in self._records.columns.keys:
+            raise ValueError(
+                f"This batch has rows of several buffers. Call {method}() on the Mix that drew it."
+            )
 
     def _writable(self) -> bool:
         return not self._read_only
@@ -205,6 +217,8 @@ class Reading(Parts):
         """
         self._ensure_ready()
         sampler = self.sampler
+        if isinstance(sampler, PrioritizedSampler) or self._their_priorities:
+            self._check_unmixed(data, "update_tensordict_priority")
         if ours := isinstance(sampler, PrioritizedSampler):
             rule = sampler.per, sampler.eta, "max"
         elif self._their_priorities and (self._given_unit is not None or self._frames):

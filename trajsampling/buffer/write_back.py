@@ -5,16 +5,21 @@ from typing import Any
 
 import numpy as np
 from tensordict import NestedKey, TensorDictBase, unravel_key
+from torchrl import data as rl
+from torchrl.envs import Transform
 
 from .. import _checks
 from ..fields.base import named
 from ..index.arrays import Array
+from ..samplers.slices import SliceSampler
 from ..store import write
 from ..store.entries import Entries, flatten, path, under
 from ..store.internals import leaves
 from ..store.keys import MASK_KEY
 from ..store.records import Records
 from ..store.values import as_array, upload
+from ..units.base import WindowUnit
+from .borrowed import has_own_unit
 
 KeysToWrite = Iterable[NestedKey] | Mapping[NestedKey, NestedKey]
 
@@ -26,6 +31,12 @@ def sources(batch: TensorDictBase, keys: KeysToWrite) -> dict[NestedKey, NestedK
     targets = _checks.keys("keys", keys)
     given = _checks.keys("keys", list(keys.values())) if isinstance(keys, Mapping) else targets
     present, found = list(leaves(batch, {})), {}
+    if (
+        isinstance(keys, tuple)
+        and len(keys) > 1
+        and named([unravel_key(keys)], present, strict=False)
+    ):
+        raise TypeError(f"{keys} is one nested key, and keys takes several. Pass [{keys}].")
     for target, source in zip(targets, given, strict=True):
         if not (meant := named([source], present, strict=False)):
             raise KeyError(f"The batch has no {source!r}. Its keys are {present}.")
@@ -34,12 +45,13 @@ def sources(batch: TensorDictBase, keys: KeysToWrite) -> dict[NestedKey, NestedK
     return found
 
 
-def rebuilt(records: Records, unit: Any, transforms: Iterable[Any]) -> dict[NestedKey, str]:
+def rebuilt(records: Records, unit: Any, transforms: Any) -> dict[NestedKey, str]:
     """The entries that a batch does not show as they are stored, and what changes each."""
     stored, found = records.columns.keys, dict[NestedKey, str]()
-    for transform in transforms:
-        keys = named(getattr(transform, "out_keys", None) or (), stored, strict=False)
-        found |= dict.fromkeys(keys, type(transform).__name__)
+    for transform in transforms.modules():
+        if isinstance(transform, Transform):
+            keys = named(transform.out_keys or (), stored, strict=False)
+            found |= dict.fromkeys(keys, type(transform).__name__)
     for field in getattr(unit, "_fields", ()):
         keys = [*field.replaces(stored), *named(field.out_keys, stored, strict=False)]
         found |= dict.fromkeys(keys, type(field).__name__)
@@ -68,6 +80,19 @@ def _check(records: Records, keys: dict[NestedKey, NestedKey], made: dict[Nested
                 "write, as zeros if need be."
             )
     write.guard_frames(records, list(keys))
+
+
+def check_mask(batch: TensorDictBase, sampler: Any, unit: Any) -> None:
+    """Padding repeats a real record's slot, so only the mask tells the two apart."""
+    if has_own_unit(sampler):
+        pads = not isinstance(sampler, (SliceSampler, rl.SliceSampler))
+    else:
+        pads = getattr(type(unit), "plan", None) is not WindowUnit.plan
+    if pads and "validity_mask" not in batch.keys():
+        raise KeyError(
+            "The batch has no 'validity_mask', so padding would be written over real records. "
+            "Keep it; or if there is no padding, set it to true."
+        )
 
 
 def _live(records: Records, batch: TensorDictBase) -> tuple[Array, Array]:

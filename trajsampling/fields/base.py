@@ -100,8 +100,8 @@ class Field(WindowUnit):
         self._check_exact_on(unit)
         for other in unit._fields:
             for one, two in ((other, self), (self, other)):
-                keys = list(one.out_keys)
-                for key in set(keys) & {*two.out_keys, *two.replaces(keys)}:
+                stored = one.replaces(keys := list(one.out_keys))
+                for key in set(keys) & {*two.out_keys, *two.replaces(stored)}:
                     raise clash(other, self, key)
 
     def _check_exact_on(self, unit: WindowUnit) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import torch
 from tensordict import NestedKey, unravel_key
 
 from .. import _checks, _settings
@@ -17,6 +18,20 @@ if TYPE_CHECKING:
     from ..store.reader import Reader
 
 
+def _states(key: NestedKey, keys: list[NestedKey]) -> list[Any]:
+    """What a key means under "next". A group's outcomes, which have no root entry, are left out."""
+    leaves = named([unravel_key(("next", key))], keys)
+    return [leaf for leaf in leaves if unravel_key(leaf[1:]) in keys] or leaves
+
+
+def _put(rows: Any, where: Array, values: Any, read: Reader) -> None:
+    if type(rows) is np.ndarray:
+        rows[where] = values
+    else:  # Torch cannot assign to an index of the wider unsigned dtypes.
+        kind = rows.dtype if rows.is_signed() else torch.uint8
+        rows.view(kind)[read.upload(where).to(rows.device)] = values.to(rows).view(kind)
+
+
 class Goal(Field):
     """A goal from each record's own trajectory.
 
@@ -26,7 +41,8 @@ class Goal(Field):
 
     Args:
         gamma: From 0 (always the next observation) to 1 (uniform over the future).
-        keys: The entries that make a goal. A group stands for all of its entries.
+        keys: The entries that make a goal. A group stands for those of its entries that are
+            both at the root and under ``"next"``.
         strategy: ``"future"`` draws ``d >= 1`` with probability proportional to
             ``gamma ** (d - 1)``. ``"final"`` takes the trajectory's last step, so it must be
             finished and that step stored. ``"episode"`` takes any step of the run, uniformly.
@@ -97,7 +113,7 @@ class Goal(Field):
         return np.minimum(geometric(np, rng.random(steps.shape), self.gamma, most), steps.after)
 
     def compute(self, steps: Steps, read: Reader, rng: np.random.Generator) -> dict[NestedKey, Any]:
-        nexts = named([unravel_key(("next", key)) for key in self.keys], read.keys)
+        nexts = [leaf for key in self.keys for leaf in _states(key, read.keys)]
         ahead = self._distance(steps, max(map(read.history, nexts)), rng)
         goals = read.entries(steps.shift(ahead), nexts)
         offset = np.maximum(ahead + 1, -1)
@@ -112,7 +128,8 @@ class Goal(Field):
             roots = steps[current].join(others)
             where = np.concatenate([np.flatnonzero(current), np.flatnonzero(random)])
             for key, goal in goals.items():
-                rows = goal.reshape(ahead.size, *goal.shape[ahead.ndim :])
-                rows[read.upload(where, key)] = read(roots, key[1:])
+                if len(where):
+                    rows, values = goal.reshape(ahead.size, -1), read(roots, key[1:])
+                    _put(rows, where, values.reshape(len(where), -1), read)
         outputs = {unravel_key((self.out_key, key[1:])): goal for key, goal in goals.items()}
         return outputs | {suffixed(self.out_key, "_offset"): offset}

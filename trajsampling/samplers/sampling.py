@@ -57,6 +57,8 @@ class Sampling:
             where = None if self.where is None else Where(self.records, self.where)
             known = EligibleAnchors(index, unit, frames.N - 1 if frames else 0, where)
             self._eligible = known
+        if known._where:
+            known._where.notice_edits()
         return known, count
 
     def can_sample(self, batch_size: int | None) -> bool:

@@ -6,16 +6,18 @@ from typing import Any
 
 import numpy as np
 import torch
-from tensordict import NestedKey, TensorDict, TensorDictBase, unravel_key
+from tensordict import NestedKey, TensorDict, TensorDictBase, is_non_tensor, unravel_key
 
 from ..index.arrays import Array, counting
-from .entries import Entries, equal_rows, is_objects, nest, path, under
+from .entries import Entries, equal_rows, is_objects, nest, objects, path, under
 from .keys import ROOT_ENDS, TRAJ_KEY
 from .values import flags
 
 
 def _columns(key: tuple[str, ...], value: Any) -> Entries:
     """Arrays and tensors by full key."""
+    if is_non_tensor(value):
+        return {unravel_key(key): objects(value, 1) if value.ndim else np.array(None)}
     if isinstance(value, (Mapping, TensorDictBase)):
         parts = (_columns(key + path(name), part) for name, part in value.items())
         return {name: column for part in parts for name, column in part.items()}
@@ -27,6 +29,8 @@ def _observations(value: Any) -> Entries:
 
 
 def _floats(value: Any) -> torch.Tensor:
+    if isinstance(value, (Mapping, TensorDictBase)):
+        raise TypeError("rewards must be one array. Pass further kinds by name, as cost=...")
     column = value.detach() if torch.is_tensor(value) else torch.from_numpy(np.array(value))
     return column if column.is_floating_point() else column.float()
 
@@ -59,7 +63,10 @@ def _warn_of_jumps(roots: Entries, nexts: Entries, done: Array) -> None:
     jumps = np.zeros(len(done) - 1, bool)
     for key, root in roots.items():
         if not is_objects(root) and root.shape == nexts[key].shape:
-            jumps |= ~equal_rows(root[1:], nexts[key][:-1].to(root))
+            pair = root[1:], nexts[key][:-1].to(root)
+            if root.is_floating_point():
+                pair = pair[0].nan_to_num(), pair[1].nan_to_num()
+            jumps |= ~equal_rows(*pair)
     if 0 < len(rows := np.flatnonzero(jumps & ~done[:-1])) < len(done) // 2:
         warnings.warn(
             f"The next observations of {len(rows)} rows, the first being row {rows[0]}, differ "

@@ -72,6 +72,11 @@ def fingerprint(contents: TensorDictBase) -> list[int]:
     return marks
 
 
+def edits_in_place(leaf: Tensor) -> int:
+    """Torch's count of this process's writes to a tensor and its views. NumPy's do not count."""
+    return 0 if leaf.is_inference() else leaf._version
+
+
 def contents(storage: TensorStorage) -> Any:
     """All that a storage has allocated, or ``None`` before its first write."""
     if not storage.initialized and getattr(storage, "shared_init", False):

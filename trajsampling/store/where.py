@@ -5,6 +5,7 @@ from tensordict import NestedKey
 
 from ..index import runs
 from ..index.arrays import Array
+from .internals import edits_in_place
 from .records import Records
 from .values import flags
 
@@ -15,6 +16,20 @@ class Where:
     def __init__(self, records: Records, key: NestedKey) -> None:
         self.records, self.key = records, key
         self._flags, self._version = np.zeros(records.index.capacity, bool), -1
+        self._edits = 0
+
+    def notice_edits(self) -> None:
+        """Log what ``rb[key][slots] = flags`` has changed, which no method of ours has seen."""
+        index, columns = self.records.index, self.records.columns
+        if (column := columns.views.get(self.key)) is None:
+            return
+        edits = edits_in_place(columns.tensors[self.key])
+        if edits != self._edits and self._version >= 0:
+            stored = np.arange(len(index))
+            differs = flags(self.key, column[: len(index)]) != self(stored)
+            if len(slots := stored[differs & ~index.is_void(stored)]):
+                index.edited(slots)
+        self._edits = edits
 
     def __call__(self, slots: Array) -> Array:
         index = self.records.index
