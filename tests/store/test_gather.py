@@ -18,7 +18,16 @@ def test_any_stretches_and_repeats_equal_plain_indexing(first, jumps):
             assert np.array_equal(tensor.numpy(), VIEWS[key][slots])
 
 
+@pytest.mark.parametrize("dtype", ["?", "u1", "u2", "f2", "f4", "c8"])
+def test_megabytes_of_wide_rows_equal_plain_indexing(dtype):
+    views = VIEWS | {"wide": RNG.integers(2, size=(40, 3, 700)).astype(dtype)}
+    slots = RNG.integers(40, size=(600, 2))
+    for key, tensor in Gather(views)(slots).items():
+        assert np.array_equal(tensor.numpy(), views[key][slots])
+
+
+@pytest.mark.parametrize("before", [2, 2000])
 @pytest.mark.parametrize("slot", [-1, 40, 2**62])
-def test_a_slot_outside_is_refused(slot):
+def test_a_slot_outside_is_refused(slot, before):
     with pytest.raises(IndexError, match="outside"):
-        Gather(VIEWS)(np.array([0, 1, slot]))
+        Gather(VIEWS)(np.array([*[0] * before, slot]))

@@ -73,6 +73,8 @@ def _concatenate(key: NestedKey, values: list[Any], ndim: int) -> Any:
         return np.concatenate(values)
     if not all(map(torch.is_tensor, values)):
         raise TypeError(f"{key!r} is a tensor in only some members of the Mix. Make them alike.")
+    if len({(value.shape[ndim:], value.dtype, value.device) for value in values}) == 1:
+        return torch.cat(values)
     if {value.dtype for value in values if not value.is_floating_point()} == {torch.uint8} and any(
         value.is_floating_point() and value.ndim > ndim + 1 for value in values
     ):

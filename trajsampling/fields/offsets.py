@@ -64,7 +64,7 @@ class Offsets(Field):
 
     @property
     def history(self) -> int:  # type: ignore[override]
-        return -min(0, *(one if type(one) is int else min(one) for one in self.offsets.values()))
+        return -min([0] + [one if type(one) is int else min(one) for one in self.offsets.values()])
 
     def _outputs(self, key: NestedKey) -> tuple[NestedKey, NestedKey]:
         key = key if self.out_key is None else unravel_key((self.out_key, key))

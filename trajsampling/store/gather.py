@@ -14,6 +14,7 @@ from ..index.compiled import IntRows, Ints, inner, kernel, memcpy, prefetch
 
 _LEAD = 8  # stretches to ask for before they are copied, so that cache misses overlap
 _LINE, _MOST = 64, 2048  # Beyond so many bytes of a stretch, the processor asks by itself.
+_WIDE, _LARGE = 2**10, 2**21  # bytes of a row, and of all, from which torch's threads pay
 _OUTSIDE = "A slot lies outside the storage. Use only the Steps you were given."
 
 
@@ -118,14 +119,25 @@ class Gather:
         self._capacity = min(map(len, views.values()), default=0)
         self._rows = [(view.shape[1:], view.dtype) for view in views.values()]
         self._columns = np.array([(view.ctypes.data, view[:1].nbytes) for view in views.values()])
+        self._wide = {
+            number: torch.from_numpy(view.reshape(len(view), -1).view(np.uint8))
+            for number, view in enumerate(views.values())
+            if view[:1].nbytes >= _WIDE
+        }
 
     def __call__(self, slots: Array) -> dict[NestedKey, torch.Tensor]:
         shape, slots = slots.shape, slots.ravel()
         out = [torch.from_numpy(np.empty(shape + row, dtype)) for row, dtype in self._rows]
         targets = np.fromiter(map(torch.Tensor.data_ptr, out), np.int64, len(out))
+        large = [number for number in self._wide if out[number].nbytes >= _LARGE]
+        for number in large:
+            targets[number] = 0  # The loop leaves it out.
         _copy(
             slots, self._capacity, self._columns, targets, np.empty((2, len(slots) + 1), np.int64)
         )
+        for number in large:
+            rows = out[number].view(len(slots), -1).view(torch.uint8)
+            torch.index_select(self._wide[number], 0, torch.from_numpy(slots), out=rows)
         return dict(zip(self.views, out, strict=True))
 
     def stacks(self, past: Array, shape: tuple[int, ...]) -> list[torch.Tensor]:
