@@ -17,7 +17,7 @@ import psutil
 import torch
 from llvmlite import binding as llvm
 
-from . import batch_sizes, cliffs, jobs, processes
+from . import batch_sizes, cliffs, jobs, processes, reading
 from .ray_actor import ray_actor
 
 JOBS = {
@@ -33,6 +33,11 @@ JOBS = {
         jobs.offset_draw,
         jobs.scaling,
         jobs.other_paths,
+        reading.chunks,
+        reading.stored_states,
+        reading.returns,
+        reading.views,
+        reading.mixes,
         cliffs.hard_writes,
         cliffs.resets,
         processes.start_up,

@@ -19,7 +19,11 @@ class Contender:
 
 
 def race(
-    contenders: dict[str, Contender], *, rounds: int = 15, turn: float = 0.04
+    contenders: dict[str, Contender],
+    *,
+    rounds: int = 15,
+    turn: float = 0.04,
+    clock: Callable[[], float] = time.perf_counter,
 ) -> dict[str, Any]:
     """Microseconds per call. In each round, each contender runs for ``turn`` seconds or once."""
     times: dict[str, list[float]] = {name: [] for name in contenders}
@@ -29,9 +33,9 @@ def race(
             spent = 0.0
             while spent < turn:
                 argument = contender.prepare()
-                start = time.perf_counter()
+                start = clock()
                 result = contender.run(argument)
-                spent += (took := time.perf_counter() - start)
+                spent += (took := clock() - start)
                 if number >= 0:
                     times[name].append(took * 1e6)
             if contender.wrong:

@@ -35,6 +35,27 @@ def comparison_table(saved: dict[str, Any]) -> str:
     return table(["Work", "Measured"], rows)
 
 
+def field_table(saved: dict[str, Any]) -> str:
+    rows = [[title, _shown(values)] for title, values in Figures(saved["results"]).fields()]
+    return table(["Work", "Measured"], rows)
+
+
+def shard_table(saved: dict[str, Any]) -> str:
+    rows = [
+        [title, *(f"{float(f'{rate:.3g}'):,.0f}" for rate in rates)]
+        for title, rates in Figures(saved["results"]).shards()
+    ]
+    return table(["In a second", "One shard", "Two shards"], rows)
+
+
+def hundred_table(saved: dict[str, Any]) -> str:
+    rows = [
+        [title, *(_shown([value]) for value in values)]
+        for title, values in Figures(saved["results"]).hundred_shards()
+    ]
+    return table(["Member", "The learner's ms for each", "On paper, batches a second at 100"], rows)
+
+
 def batch_table(saved: dict[str, Any]) -> str:
     rows = [
         [title, f"{fixed:.0f}", *(_shown([ratio]) for ratio in ratios)]
@@ -102,6 +123,7 @@ class Benchmark(SphinxDirective):
     def run(self) -> list[nodes.Node]:
         self.env.note_dependency(str(RESULTS))
         parts = {"targets": target_table, "comparisons": comparison_table, "batches": batch_table}
+        parts |= {"fields": field_table, "shards": shard_table, "hundred": hundred_table}
         parts |= {"tables": all_tables, "plot": plot, "setting": setting}
         return [
             nodes.raw("", parts[self.arguments[0]](json.loads(RESULTS.read_text())), format="html")

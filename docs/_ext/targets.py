@@ -9,6 +9,13 @@ SAMPLE, WRITE = "Sample, 1,000,000 records", "Write 64 then sample, 1,000,000 re
 PRIORITIZED = "Prioritized sequences: sample then update"
 WIDE, SINGLE = "Write one step of 4,096 environments", "Write one step, sample 256 transitions"
 FRAGMENTED, OURS = "TorchRL SliceSampler, fragmented", ("ts sequence", "ts geometric")
+CHUNKS = [f"Two images and 16 actions, batch of {size}" for size in (64, 256)]
+STATES, RETURNS, VIEWS = (
+    "R2D2 with a stored LSTM state",
+    "Returns-to-go",
+    "Write 64 records beside views",
+)
+SHARDS, MIXES = "Ray shards", "200 windows from buffers of one process"
 SMALL, LARGE = ", 100,000 records", ", 1,000,000 records"
 
 
@@ -18,6 +25,10 @@ class Figures:
 
     def ratio(self, job: str, over: str, under: str) -> float:
         return self.results[job][over]["median"] / self.results[job][under]["median"]
+
+    def added(self, job: str, more: str, less: str) -> float:
+        """The microseconds that one case takes beyond another."""
+        return self.results[job][more]["median"] - self.results[job][less]["median"]
 
     def growth(self, *jobs: str) -> float:
         """The worst ratio between a case at a million records and at a tenth of that."""
@@ -37,6 +48,14 @@ class Figures:
         yield "Frame stacks, over cpprb", [ratio("Frame stacks", "ts", "cpprb")], 1
         yield f"{WIDE}, over a stock buffer", [ratio(WIDE, "ts", "TorchRL")], 1.25
         yield f"{SINGLE}, over a stock buffer", [ratio(SINGLE, "ts", "TorchRL")], 0.33
+        chunks = [ratio(job, "Offsets", "two index_selects") for job in CHUNKS]
+        yield "Two images and 16 actions, batch of 64 / 256, over a bare gather", chunks, 1.5
+        state = ratio(STATES, "AtStart", "no state")
+        yield "R2D2 with an LSTM state through AtStart, over no state", [state], 1.2
+        views = [
+            ratio(VIEWS, name, "no view") for name in ("four views", "four views, sampled once")
+        ]
+        yield "A write beside four views, unsampled / sampled once, over no view", views, 1.05
 
         sizes = [f"{10**power:,} records" for power in (5, 6, 7)]
         scaling = [job for job in results if job.startswith("Scaling")]
@@ -95,6 +114,59 @@ class Figures:
         yield "A learner that samples in turn / with prefetch: time over the learner alone", both
         memory = [row["value"] for row in results["Bytes of index and labels per record"].values()]
         yield "Bytes of index and labels per record, least / most", [min(memory), max(memory)]
+
+    def fields(self) -> Iterator[tuple[str, list[float]]]:
+        ratio = self.ratio
+        yield (
+            "Two images and 16 actions, batch of 64 / 256: speed-up of Offsets over a Sequence",
+            [ratio(job, "Sequence", "Offsets") for job in CHUNKS],
+        )
+        yield (
+            "R2D2 with an LSTM state: speed-up of AtStart over reading it at every position",
+            [ratio(STATES, "read in full", "AtStart")],
+        )
+
+        def added(case: str, field: str = "ReturnToGo") -> float:
+            return self.added(RETURNS, f"{case} steps, {field}", f"{case} steps, plain") / 1e3
+
+        yield (
+            "ReturnToGo, windows of 1 / 20 / 100 in episodes of 1,000: added ms",
+            [added(f"{length} of 1,000") for length in (1, 20, 100)],
+        )
+        yield (
+            "ReturnToGo, windows of 20 in episodes of 100 / 1,000 / 10,000: added ms",
+            [added(f"20 of {episode:,}") for episode in (100, 1000, 10_000)],
+        )
+        yield (
+            "A sum for each position, windows of 20 in episodes of 1,000: added ms",
+            [added("20 of 1,000", "a sum for each position")],
+        )
+
+    def shards(self) -> Iterator[tuple[str, list[float]]]:
+        """How much is done in a second, with one shard and with two."""
+        for title, work, amounts in (
+            ("Records written, 64 a call", "write 64 records to each", (64, 128)),
+            ("Records written, 4,096 a call", "write 4,096 records to each", (4096, 8192)),
+            ("Windows drawn, 64 from each shard", "sample 64 windows from each", (64, 128)),
+            (
+                "Batches of 64 windows, drawn and updated",
+                "sample 64 windows in all, then update",
+                (1, 1),
+            ),
+        ):
+            rows = [self.results[SHARDS][f"{name}: {work}"] for name in ("one shard", "two shards")]
+            yield title, [1e6 * n / row["median"] for n, row in zip(amounts, rows, strict=True)]
+
+    def hundred_shards(self) -> Iterator[tuple[str, list[float]]]:
+        """The learner's milliseconds for each member of a Mix, and so the batches a second."""
+        both = self.results[f"{SHARDS}: the learner's CPU time"][
+            "two shards: sample 1 window from each"
+        ]
+        for title, each in (
+            ("A buffer in the learner's process", self.added(MIXES, "Mix of 100", "Mix of 1") / 99),
+            ("A Ray actor", both["median"] / 2),
+        ):
+            yield title, [each / 1e3, 1e6 / (100 * each)]
 
     def by_batch_size(self) -> Iterator[tuple[str, float, list[float]]]:
         """Each job, our microseconds for a batch of one, and our time over the peer's by size."""
