@@ -57,7 +57,7 @@ def test_gallery(script):
 def test_a_lesson_has_its_parts(script):
     text = script.read_text()
     assert ":math:" in text and "pyplot.show()" in text
-    if script.parent.name < "5":
+    if script.parent.name < "6":
         assert all(part in text for part in (".. math::", "Before you go on", ".. dropdown::"))
     following = SCRIPTS[SCRIPTS.index(script) + 1 :]
     assert not following or re.search(f"{following[0].stem}>?`", text), (
@@ -148,7 +148,10 @@ def public_api():
     ]
     for _, cls in list(found):
         if inspect.isclass(cls):
-            parts = cls.__mro__[:5] if cls is ts.ReplayBuffer else [cls]  # It is in five files.
+            ours = [
+                part for part in cls.__mro__ if part.__module__.startswith("trajsampling.buffer")
+            ]
+            parts = ours or [cls]
             members = [item for part in parts for item in vars(part).items()]
             documented = {name: getattr(cls, name) for name, member in members if member.__doc__}
             found += [
@@ -199,6 +202,12 @@ def test_every_public_name_and_option_is_in_an_executed_example():
     assert "Sequence(dilation)" in unexampled(
         source for source in sources if "dilation" not in source
     )
+
+
+def test_the_chooser_leads_to_every_recipe():
+    text = (ROOT / "docs/choose.md").read_text()
+    recipes = {page.name for page in PAGES if page.parent.name == "recipes"} - {"index.md"}
+    assert set(re.findall(r"\(recipes/(\w+\.md)\)", text)) == recipes
 
 
 def test_the_reference_lists_every_public_name():

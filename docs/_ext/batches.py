@@ -32,7 +32,9 @@ MEANINGS: dict[NestedKey, str] = {
     ("next", "is_init"): "The same fence, for recurrent targets",
     "steps_to_next_obs": "How many rewards were summed",
     ("goal", "observation"): "The goal",
-    "goal_offset": "Steps to the goal; 0 for the current state, -1 for a random one",
+    "goal_offset": "Steps to the goal; 0 for the current state, -1 for a random or past one",
+    "return_to_go": "The sum of the rewards up to the trajectory's end",
+    **dict.fromkeys(["observation_is_pad", "action_is_pad"], "True at offsets beyond the run"),
     "future_offset": "The batch's offset k",
 }
 

@@ -132,11 +132,24 @@ pyplot.show()
 #
 # A value function that only ever sees reachable goals has no reason to think any goal far away. So
 # methods that learn values mix in two more kinds: the current state, with the offset 0, and a
-# random stored state, with the offset :math:`-1`.
+# random stored state, with the offset :math:`-1`. A random goal that happens to be the current
+# state has the offset 0 too, which among our 16 records adds :math:`0.3 / 16` to its share.
 
 offsets = filled(ts.Goal(0.7, p_current=0.2, p_random=0.3)).sample(100_000)["goal_offset"]
 print(f"current {(offsets == 0).float().mean():.3f}, random {(offsets == -1).float().mean():.3f}")
-# > current 0.2±0.006, random 0.3±0.006
+# > current 0.219±0.006, random 0.281±0.006
+
+# %%
+# HER has two more strategies. ``"final"`` takes the state that the episode ended in, so it waits
+# for that end. ``"episode"`` takes any state that the episode reached, which may lie in the past.
+
+for strategy in ("future", "final", "episode"):
+    batch = filled(ts.Goal(strategy=strategy)).windows([5] * 200)
+    print(strategy, "from", ts.toy.spell(batch[0]), end=": ")
+    print(*sorted(set(ts.toy.spell(batch["goal"]).split())))
+# > future from a3: a4 a5 a6 a7 a8
+# > final from a3: a8
+# > episode from a3: a1 a2 a3 a4 a5 a6 a7 a8
 
 # sphinx_gallery_thumbnail_number = 2
 
@@ -153,8 +166,9 @@ print(f"current {(offsets == 0).float().mean():.3f}, random {(offsets == -1).flo
 #
 # .. dropdown:: Answer
 #
-#    Always the final state, since :math:`(1 - \gamma) \gamma^{d-1}` is 0 for every nearer one. That
-#    is HER's *final* strategy.
+#    Always the final state, since :math:`(1 - \gamma) \gamma^{d-1}` is 0 for every nearer one.
+#    Unlike ``strategy="final"``, it also draws from unfinished episodes, with a uniform future.
 #
 # HER is by :term:`Andrychowicz et al. (2017)`, and :doc:`../6_evidence/3_bit_flipping` repeats
-# their first experiment. Next: :doc:`8_own_unit`.
+# their first experiment. :doc:`The recipe </recipes/her>` has the relabelling. Next:
+# :doc:`8_own_unit`.

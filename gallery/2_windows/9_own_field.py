@@ -15,7 +15,8 @@ Add one to a unit
 -----------------
 
 You have met two: :class:`~trajsampling.NStep` and :class:`~trajsampling.Goal`. Alone, each works on
-single steps. ``with_fields`` puts it on any other unit.
+single steps. ``with_fields`` puts it on any other unit. :doc:`Part 5 <../5_together/1_composing>`
+has three more.
 """
 
 import tempfile

@@ -168,6 +168,7 @@ print(ts.toy.spell(rb.sample(2)))
 #
 # DreamerV3's windows run across resets, and it spaces them by each environment's count of steps.
 # Ours are spaced within each episode, and must be drawn before ``horizon`` newer anchors arrive.
+# :doc:`The Dreamer recipe </recipes/dreamer>` keeps to the original.
 #
 # **Check yourself.** Your ``draw`` returns ``recent.shift(1)``, the step after each anchor. What
 # happens when one of those cannot start a window?

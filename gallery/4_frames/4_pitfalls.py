@@ -153,5 +153,4 @@ for name, rb in (("slices", sliced), ("FrameStack", ours)):
 #    buffer's stacks with it bit for bit. :doc:`2_buffer_side` does that. The fourth fault passes
 #    this test, because the stacks that are drawn are right.
 #
-# That is the end of the lessons. Part 5 asks whether all this care pays, beginning with
-# :doc:`../6_evidence/1_mixed_windows`.
+# Part 5 combines what you have met so far, beginning with :doc:`../5_together/1_composing`.

@@ -149,4 +149,4 @@ pyplot.show()
 # against a full unroll. How stale a stored state is depends on how far the learner has moved, and
 # our 150 updates are an arbitrary choice.
 #
-# Part 6 puts the pieces into whole training loops, beginning with :doc:`../7_agents/1_dqn`.
+# Part 7 puts the pieces into whole training loops, beginning with :doc:`../7_agents/1_dqn`.
