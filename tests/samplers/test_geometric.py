@@ -206,4 +206,6 @@ def test_the_devices_tables_follow_late_writes_and_compactions(size):
     writes = environments([700] * 3, [7] * 300, [70] * 30).split(7, 1)
     for number in np.argsort(np.arange(len(writes)) + 3 * rng.random(len(writes))):
         tensors.extend(writes[number]), loops.extend(writes[number])
-        assert world.same(tensors.sample(40), loops.sample(40))
+        assert world.same(batch := tensors.sample(40), loops.sample(40))
+        tables = tensors._sampling.anchors(40)[0].follow(Counts, 2, 5).on(torch.device("cpu"))
+        assert torch.equal(tables.generation[batch["index"]].long(), batch["index_generation"])
