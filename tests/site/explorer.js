@@ -7,14 +7,16 @@ window.explorer = {
     const controls = () => document.querySelectorAll(".explorer :is(input, select)");
     for (let i = 0; i < controls().length; i++) {
       const control = controls()[i];
-      // Half of the time, take all writes and the unit that has the most options.
-      const favoured = ["writes", "unit"].includes(control.name) && pick(2);
+      // Half of the time, take all writes, the unit that has the most options, and no restriction.
+      const favoured = ["writes", "unit", "complete", "overflow"].includes(control.name) && pick(2);
       if (control.options) {
         control.selectedIndex = favoured ? 0 : pick(control.length);
       } else if (control.type === "range") {
         const [min, max, step] = [control.min, control.max, control.step].map(Number);
         const notches = Math.round((max - min) / step);
         control.value = favoured ? max : min + step * pick(notches + 1);
+      } else if (control.name === "offsets") {
+        control.value = Array.from({ length: 1 + pick(3) }, () => pick(9) - 5).join(" ");
       } else {
         control.value = Array.from({ length: 1 + pick(8) }, () => 1 + pick(1 + pick(12))).join(" ");
       }

@@ -21,6 +21,15 @@ SETTINGS = 500
 # Too rare to be met by chance: a finished episode is wholly evicted, and then its start arrives.
 LATE = {"order": "shuffled", "capacity": 8, "episode_boundary": "include_reset"}
 RARE = [LATE | {"environments": n, "steps_per_write": 3 - n} for n in (1, 2)]
+# Random windows are mostly too long to be complete.
+SHORT = {"order": "in turns", "environments": 2, "steps_per_write": 3, "complete": "true"}
+COMPLETE = [
+    SHORT | {"episode_boundary": boundary, "capacity": 16, "learn_length": 2, "record": f"d{step}"}
+    for boundary in ("pad", "stop", "include_reset")
+    for step in range(6)
+]
+# Choosing a strategy resets gamma, so only a link or a later change meets this refusal.
+UNUSED_GAMMA = [{"strategy": name, "gamma": 0.5} for name in ("final", "episode")]
 
 
 def screens(page, count=SETTINGS, chosen=()):
@@ -45,6 +54,12 @@ def run(screen):
     loosened = re.sub(r"\d+\.(\d+)", lambda m: f"{m[0]}±{10 ** -len(m[1]):f}", expected)
     runners.compare(printed, loosened, screen["address"] + "\n" + screen["code"])
     return names
+
+
+def check_refusal(screen):
+    with pytest.raises(ValueError) as refusal:
+        run(screen)
+    assert f"ValueError: {refusal.value}" == screen["output"] == screen["status"]
 
 
 def texts(cells):
@@ -78,17 +93,59 @@ def check_storage(screen, rb):
 
 
 def check_goals(screen, names):
-    offsets, batch, rows = names["offsets"], names["batch"], screen["rows"]
-    counts, law = Counter(offsets.tolist()), list(map(float, texts(rows["chance"])))
-    assert screen["output"].split("\n")[-1].split() == texts(rows["chance"])
-    assert set(counts) <= set(range(-1, len(law) - 1))
-    for offset, shown in enumerate(law, -1):
-        nearest = min(max(counts[offset] / len(offsets), shown - 0.00501), shown + 0.00501)
-        assert binomtest(counts[offset], len(offsets), nearest).pvalue > 1e-7, screen["address"]
-    slot = spelled(names["rb"][:]).index(screen["chosen"][0])
-    goals = batch["goal"][batch["anchor_index"] == slot]
-    for offset in set(counts) - {-1}:
-        assert ts.toy.spell(goals[offsets == offset][0]) == rows["goal"][offset + 1][0]
+    """Each pair of an offset and a goal is drawn as often as the picture and the output say."""
+    offsets, rows = names["offsets"], screen["rows"]
+
+    def check_law(drawn, law, rounding):
+        counts = Counter(drawn)
+        assert set(counts) <= set(law), screen["address"]
+        for outcome, shown in law.items():
+            count = counts[outcome]
+            nearest = min(max(count / len(drawn), shown - rounding), shown + rounding)
+            plausible = nearest == count / len(drawn)
+            assert plausible or binomtest(count, len(drawn), nearest).pvalue > 1e-7, screen[
+                "address"
+            ]
+
+    printed = map(float, screen["output"].split("\n")[-1].split())
+    check_law(offsets.tolist(), dict(enumerate(printed, -1)), 0.00501)
+
+    pairs = zip(map(int, texts(rows["offset"])), texts(rows["goal"]), strict=True)
+    law = dict(zip(pairs, map(float, texts(rows["chance"])), strict=True))
+    random_share, others = law.pop((-1, "other")), set(anchors_of(names["rb"]))
+    others.remove(screen["chosen"][0])
+    for name in others:
+        law[-1, name] = law.get((-1, name), 0) + random_share / len(others)
+    law = {(offset, ord(name[0]) - 97, int(name[1:])): p for (offset, name), p in law.items()}
+    drawn = offsets, *names["batch"]["goal", "observation"].long().T
+    check_law(list(zip(*(each.tolist() for each in drawn), strict=True)), law, 0.0101)
+
+
+def check_fields(screen, window):
+    rows, settings = screen["rows"], screen["settings"]
+    fields = {settings["unit"], settings["field"]}
+
+    def numbers(title):
+        return pytest.approx(list(map(float, texts(rows[title]))), abs=0.0051)
+
+    def named(steps):
+        """These steps, each of its own position's episode."""
+        pairs = zip(spelled(window), steps.flatten().tolist(), strict=True)
+        return [f"{name[0]}{step}" for name, step in pairs]
+
+    if "NStep" in fields:
+        assert window["steps_to_next_obs"].flatten().tolist() == numbers("steps summed")
+        assert window["next", "reward"].flatten().tolist() == numbers("reward")
+        assert spelled(window["next"]) == texts(rows["next state"])
+    if "ReturnToGo" in fields:
+        assert window["return_to_go"].flatten().tolist() == numbers("return to go")
+    if "AtStart" in fields:
+        assert named(window["step_count"]) == texts(rows["read from"])
+    if "Offsets" in fields:
+        for i, offset in enumerate(dict.fromkeys(settings["offsets"].split())):
+            cells = rows[f"offset {offset}"]
+            assert named(window["step_count"][:, i]) == texts(cells)
+            assert window["step_count_is_pad"][:, i].tolist() == having("padding", cells)
 
 
 def check_window(screen, window):
@@ -96,7 +153,7 @@ def check_window(screen, window):
     cells = rows["in time order"]
     if screen["settings"]["unit"] == "NStep":
         assert len(cells) == window["steps_to_next_obs"].item()
-    else:
+    elif screen["settings"]["unit"] != "Goal":
         assert texts(cells) == spelled(window)
         assert having("padding", cells) == (~valid).tolist()
         assert texts(rows["slot"]) == list(map(str, window["index"].tolist()))
@@ -135,12 +192,10 @@ def check_reasons(page, screen):
 
 def test_the_playground(visit):
     page, seen = open_explorer(visit, "playground"), Counter()
-    for screen in screens(page, 2 * SETTINGS, RARE):
+    for screen in screens(page, 2 * SETTINGS, RARE + COMPLETE):
         if screen["output"].startswith("ValueError"):
-            with pytest.raises(ValueError) as refusal:
-                run(screen)
-            assert f"ValueError: {refusal.value}" == screen["output"] == screen["status"]
-            seen["refused"] += 1
+            check_refusal(screen)
+            seen[re.match(r"ValueError: (\w+)", screen["output"])[1] + " refused"] += 1
             continue
         names = run(screen)
         rb, (chosen, *_) = names["rb"], screen["chosen"]
@@ -154,17 +209,23 @@ def test_the_playground(visit):
         assert ("is an anchor" in screen["status"]) == (chosen in anchors)
         assert bool(screen["fixes"]) == (chosen in present and chosen not in anchors)
         if chosen in anchors:
-            seen[screen["settings"]["unit"]] += 1
+            settings = screen["settings"]
+            seen.update([settings["unit"], f"with {settings['field']}", settings.get("strategy")])
+            seen["complete window"] += settings.get("complete") == "true"
             check_reading_by_slot(screen, rb)
-            if screen["settings"]["unit"] == "Goal":
+            check_window(screen, names["window"])
+            check_fields(screen, names["window"])
+            if "strategy" in settings:
                 check_goals(screen, names)
-            else:
-                check_window(screen, names["window"])
         seen.update(fix.split("=")[0] for fix in screen["fixes"])
         check_reasons(page, screen)
-    kinds = "refused Transition Sequence NStep Trajectory Goal stride burn_in N partial unit"
-    for kind in (*kinds.split(), "short_sequence", "episode_boundary", "rollout_boundary"):
-        assert seen[kind] >= 5, seen
+    units = "Transition Sequence NStep Trajectory Goal future final episode".split()
+    fields = [f"with {name}" for name in "none NStep Offsets ReturnToGo AtStart Goal".split()]
+    refused = [f"{name} refused" for name in "episode_boundary strategy ReturnToGo Goal".split()]
+    fixes = "stride burn_in N partial unit short_sequence episode_boundary rollout_boundary".split()
+    fixes += "complete offsets field strategy".split()
+    for kind in (*units, *fields, *refused, *fixes, "complete window"):
+        assert seen[kind] >= (1 if kind in refused else 5), (kind, seen)
 
 
 def test_the_n_step_figure(visit):
@@ -212,8 +273,18 @@ def test_the_geometric_figure(visit):
 
 
 def test_the_goals_figure(visit):
-    for screen in screens(open_explorer(visit, "goals")):
-        check_goals(screen, run(screen))
+    seen = Counter()
+    for screen in screens(open_explorer(visit, "goals"), chosen=UNUSED_GAMMA):
+        if screen["output"].startswith("ValueError"):
+            check_refusal(screen)
+            seen["refused"] += 1
+        elif "No record is eligible" in screen["status"]:
+            assert not run(screen)["rb"].can_sample(1)
+            seen["no anchor"] += 1
+        else:
+            check_goals(screen, run(screen))
+            seen[screen["settings"]["strategy"]] += 1
+    assert len(seen) == 5 and min(seen.values()) > 30, seen
 
 
 def test_the_priorities_figure(visit):

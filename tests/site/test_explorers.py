@@ -198,6 +198,28 @@ def test_the_things_to_try_show_what_they_say(visit):
     assert row(follow("Cross"), 0) == ["b0", "b1", "d0", "d1", "d2", "d3"]
     assert row(follow("Stack"), 2) == ["d0"]
 
+    page = follow("action chunk")
+    assert [row(page, number) for number in range(2, 6)] == [["d4"], ["d5"], ["d5"], ["d5"]]
+    expect(page.locator(".window .small.padding")).to_have_count(2)
+    page.locator(".storage").get_by_text("a3").click()
+    expect(page.locator(".reasons li")).to_contain_text("Offset -1 needs a step")
+
+    page = follow("return-to-go")
+    expect(page.locator(".reasons li")).to_contain_text("needs the end of the episode")
+    page.get_by_role("button", name="Next write").click()
+    assert row(page, 5) == ["21.00", "20.00", "18.00", "15.00", "11.00"]
+
+    assert row(follow("recurrent state"), 5) == ["b0", "b0", "d0", "d0", "d0", "d0"]
+
+
+def test_a_strategy_drops_the_options_that_it_refuses(visit):
+    page = visit(EXPLORERS["goals"], "?overflow=clamp")
+    page.select_option("[name=strategy]", "final")
+    expect(page.locator(".listing pre").first).to_contain_text('ts.Goal(strategy="final", p_')
+    expect(page.locator(".goals .column").last).to_have_text("1.00")
+    page.fill("[name=gamma]", "0.5")
+    expect(page.locator("[role=status]")).to_contain_text("has no use for gamma")
+
 
 def test_u_can_be_dragged_up_the_staircase(visit):
     page = visit(EXPLORERS["geometric"], "?p=0.5&max_future=2")

@@ -1,7 +1,9 @@
 // Which goal does an anchor get?
 
 import { html } from "lit-html";
-import { goalLaw } from "../model/laws.js";
+import { lacksEnd } from "../model/fields.js";
+import { goalLaw, sum } from "../model/laws.js";
+import { FUTURE_ONLY, refusal } from "../model/refusals.js";
 import { finishes, nameOf, play, Ring } from "../model/ring.js";
 import { menu, recordName, slider } from "../ui/options.js";
 import { cell, choice, column, grid } from "../ui/pictures.js";
@@ -9,34 +11,83 @@ import { IMPORTS, keyword, listing, literal } from "../ui/python.js";
 
 const LENGTH = 8;
 
+/** A strategy that has no use for gamma and overflow puts them back to the package's defaults. */
+function strategyMenu() {
+  const option = menu("future", "final", "episode");
+  const draw = (name, value, { set }) =>
+    option.draw(name, value, {
+      set: (change) => set(change.strategy === "future" ? change : { ...change, ...FUTURE_ONLY }),
+    });
+  return { ...option, draw };
+}
+
 export const goalOptions = {
   gamma: slider(0.7, 0, 1, 0.01),
+  strategy: strategyMenu(),
   overflow: menu("renormalize", "clamp"),
   p_current: slider(0, 0, 0.5, 0.05),
   p_random: slider(0, 0, 0.5, 0.05),
 };
 
-export function goalPicture(anchor, state) {
-  const law = goalLaw(anchor, state);
-  const goal = (offset) => ({ id: anchor.id, name: nameOf(anchor.id, anchor.step + offset) });
-  const tallest = Math.max(...law);
+export function goalArguments(state) {
+  const unused = (name) => state.strategy !== "future" && state[name] === FUTURE_ONLY[name];
+  const names = Object.keys(goalOptions).filter((name) => !unused(name));
+  return names.map((name) => keyword(name, state[name]));
+}
+
+export function goalPicture(law, { id, step }) {
+  const goal = ({ distance }) =>
+    distance === undefined
+      ? "other"
+      : cell({ id, name: nameOf(id, step + distance) }, distance ? "" : "anchor");
+  const tallest = Math.max(...law.map(({ chance }) => chance));
   return grid("goals", [
-    ["chance", law.map((p) => column(p, p / tallest))],
-    ["goal", law.map((_, i) => (i ? cell(goal(i - 1), i === 1 ? "anchor" : "") : "any"))],
-    ["offset", law.map((_, i) => i - 1)],
+    ["chance", law.map(({ chance }) => column(chance, chance / tallest))],
+    ["goal", law.map(goal)],
+    ["offset", law.map(({ offset }) => offset)],
   ]);
 }
 
-/** The end of a listing, for a buffer `rb` that draws with replacement. */
-export function goalListing(anchor, state) {
-  const law = goalLaw(anchor, state);
+/** The end of a listing, for a buffer `rb` whose windows have the anchor at this position. */
+export function goalListing(law, anchor, position = 0) {
+  const offsets = [...new Set(law.map(({ offset }) => offset))];
+  const share = (d) => sum(law.filter(({ offset }) => offset === d).map(({ chance }) => chance));
   return {
-    code: `batch = rb.sample(100_000)
-offsets = batch["goal_offset"][batch["anchor_index"] == ${anchor.slot}]  # ${anchor.name}
-print(*(f"{(offsets == d).float().mean():.2f}" for d in range(-1, ${law.length - 1})))`,
-    output: law.map((p) => p.toFixed(2)).join(" "),
+    code: `batch = rb.windows([${anchor.slot}] * 10_000).reshape(10_000, -1)[:, ${position}]  # ${anchor.name}
+offsets = batch["goal_offset"]
+print(*(f"{(offsets == d).float().mean():.2f}" for d in range(-1, ${offsets.length - 1})))`,
+    output: offsets.map((d) => share(d).toFixed(2)).join(" "),
     sampled: true,
   };
+}
+
+function explanation(anchor, { strategy, gamma, overflow }) {
+  if (strategy === "final") return `The strategy gives every step the final state, a${LENGTH}.`;
+  if (strategy === "episode") {
+    return `The strategy takes the state after any of the ${LENGTH} steps, with equal chances.
+      All that lie before ${anchor.name} have offset -1.`;
+  }
+  const beyond = gamma ** (LENGTH - anchor.step);
+  const fate =
+    overflow === "clamp" && finishes(anchor)
+      ? `goes to the final state, a${LENGTH}`
+      : "is spread over the stored states";
+  return `From ${anchor.name}, ${(100 * beyond).toFixed(0)}% of the geometric law lies beyond the
+    last stored state. That share ${fate}.`;
+}
+
+function outcome(anchor, state) {
+  const options = { ...state, unit: "Goal" };
+  const refused = refusal(options);
+  if (refused) return { status: refused, kind: "notice", code: "", output: refused };
+  const reason = lacksEnd(anchor, options);
+  if (reason) {
+    const status = `No record is eligible. ${reason.text}`;
+    return { status, code: "print(rb.eligible_anchors().tolist())", output: "[]" };
+  }
+  const law = goalLaw(anchor, LENGTH, state);
+  const picture = goalPicture(law, anchor);
+  return { picture, status: explanation(anchor, state), ...goalListing(law, anchor) };
 }
 
 function view(state, ui) {
@@ -44,26 +95,20 @@ function view(state, ui) {
   records.at(-1).done = state.finished;
   const ring = new Ring(LENGTH, [{ records }]);
   const anchor = ring.slots.find(({ name }) => name === state.record);
-  const names = Object.keys(goalOptions);
-  const ending = goalListing(anchor, state);
+  const { picture, status, kind = "", ...ending } = outcome(anchor, state);
   const code = `${IMPORTS}
 
-unit = ts.Goal(${names.map((name) => keyword(name, state[name])).join(", ")})
+unit = ts.Goal(${goalArguments(state).join(", ")})
 rb = ts.ReplayBuffer(storage=LazyTensorStorage(${LENGTH}), sample_unit=unit)
 rb.extend(ts.toy.episodes(${LENGTH}, finished=${literal(state.finished)}))
 ${ending.code}`;
-  const beyond = state.gamma ** (LENGTH - anchor.step);
-  const fate =
-    state.overflow === "clamp" && finishes(anchor)
-      ? `goes to the final state, a${LENGTH}`
-      : "is spread over the stored states";
+  const names = [...Object.keys(goalOptions), "finished"];
   return html`
-    <div class="controls">${[...names, "finished"].map((name) => ui.control(name))}</div>
+    <div class="controls">${names.map((name) => ui.control(name))}</div>
     <p>Choose the anchor:</p>
     <div class="strip">${ring.slots.map((record) => choice(record, state, ui))}</div>
-    ${goalPicture(anchor, state)}
-    <p role="status">From ${anchor.name}, ${(100 * beyond).toFixed(0)}% of the geometric law lies
-      beyond the last stored state. That share ${fate}.</p>
+    ${picture}
+    <p role="status" class=${kind}>${status}</p>
     ${listing({ ...ending, code })}`;
 }
 

@@ -1,13 +1,14 @@
 // A whole buffer: its writes, its ring, and any unit's window on any record.
 
 import { html } from "lit-html";
+import { refusal } from "../model/refusals.js";
 import { play, Ring, range, schedule } from "../model/ring.js";
-import { eligible, refusal, windowOf } from "../model/units.js";
+import { eligible, windowOf } from "../model/units.js";
 import { slider } from "../ui/options.js";
 import { cell, choice } from "../ui/pictures.js";
 import { listing } from "../ui/python.js";
 import { listingOf } from "./playground/code.js";
-import { ALL_WRITES, ARGUMENTS, options } from "./playground/options.js";
+import { ALL_WRITES, ARGUMENTS, fieldArguments, options } from "./playground/options.js";
 import { result } from "./playground/result.js";
 
 function sceneOf(state) {
@@ -86,6 +87,9 @@ function view(state, ui) {
     <div class="controls">
       ${control("unit")} ${ARGUMENTS[state.unit].map((name) => control(name))}
       ${control("N", "frames in a stack, N")} ${state.N > 1 ? control("padding") : ""}
+    </div>
+    <div class="controls">
+      ${control("field", "add a field")} ${fieldArguments(state).map((name) => control(name))}
     </div>
     <div class="result">${result(scene, state, ui)}</div>
     ${listing(listingOf(scene, state))}`;

@@ -14,15 +14,35 @@ export const geometric = (ratio, last) => normalized(range(last + 1).map((k) => 
 
 export const cumulative = (law) => law.map((_, k) => sum(law.slice(0, k + 1)));
 
-/** The probability of each `goal_offset`, from -1 (a random state) and 0 (the current one) up. */
-export function goalLaw(anchor, { gamma, overflow, p_current, p_random }) {
+/** The probability of the state after each step of the run, and how many of those lie behind. */
+function strategyLaw(anchor, { strategy, gamma, overflow }) {
   const last = onward(anchor).length - 1;
-  const future =
-    overflow === "clamp" && finishes(anchor)
-      ? range(last + 1).map((k) => gamma ** k * (k < last ? 1 - gamma : 1))
-      : geometric(gamma, last);
+  if (strategy === "episode") {
+    const behind = walk(anchor, -1).records.length;
+    return { behind, law: geometric(1, behind + last) };
+  }
+  const ratio = strategy === "final" ? 1 : gamma;
+  const clamps = strategy === "final" || (overflow === "clamp" && finishes(anchor));
+  const clamped = range(last + 1).map((k) => ratio ** k * (k < last ? 1 - ratio : 1));
+  return { behind: 0, law: clamps ? clamped : geometric(ratio, last) };
+}
+
+/**
+ * Each goal's `distance` in steps, `offset` and `chance`. The first has no distance: it stands for
+ * the other anchors. A random goal is the anchor itself once in `anchorCount` times.
+ */
+export function goalLaw(anchor, anchorCount, options) {
+  const { p_current, p_random } = options;
+  const { behind, law } = strategyLaw(anchor, options);
   const rest = Math.max(1 - p_current - p_random, 0);
-  return [p_random, p_current, ...future.map((p) => p * rest)];
+  const own = p_current + p_random / anchorCount;
+  const chances = law.map((p) => p * rest);
+  if (!behind) chances.unshift(0);
+  const goals = chances.map((chance, i) => {
+    const distance = i - Math.max(behind - 1, 0);
+    return { distance, offset: Math.max(distance, -1), chance: chance + (distance ? 0 : own) };
+  });
+  return [{ offset: -1, chance: p_random * (1 - 1 / anchorCount) }, ...goals];
 }
 
 export function prioritized(priorities, { alpha, beta }) {

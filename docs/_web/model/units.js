@@ -3,6 +3,8 @@
 //   obstacles: each takes a record and the options, and gives the reason why that is no anchor,
 //     with the change of options that removes it, or nothing
 
+import { hasField, lacksEnd, lacksOffsets, lookback } from "./fields.js";
+import { nStep } from "./laws.js";
 import { byIndex, finishes, hasPast, MISSING, onward, walk } from "./ring.js";
 
 const CUT = "cut";
@@ -49,7 +51,7 @@ function sequence(anchor, options, neighbour) {
 function hasHistory(record, options) {
   const { records, end } = side(record, -1, options);
   if (end === MISSING && records.length < options.burn_in * options.dilation) return false;
-  return hasPast(sequence(record, options)[0].record, options.N - 1);
+  return hasPast(sequence(record, options)[0].record, lookback(options));
 }
 
 function offGrid({ step }, { stride }) {
@@ -61,10 +63,22 @@ function lacksBurnIn(record, options) {
   let burn_in = options.burn_in;
   while (!hasHistory(record, { ...options, burn_in })) burn_in -= 1;
   if (burn_in === options.burn_in) return;
-  const what = options.N > 1 ? "Its burn-in, with the frames for it," : "Its burn-in";
+  const readers = [options.N > 1 && "frames", lookback(options) >= options.N && "offsets"];
+  const more = readers.filter(Boolean).join(" and ");
+  const what = more ? `Its burn-in, with the ${more} for it,` : "Its burn-in";
   return {
     text: `${what} needs a step that is not stored, and missing history is never padded.`,
     fix: { burn_in },
+  };
+}
+
+function padded(record, options) {
+  if (!options.complete) return;
+  const count = sequence(record, options).filter(({ role }) => role === "padding").length;
+  if (!count) return;
+  return {
+    text: `Its window needs ${steps(count)} of padding, and only complete ones are admitted.`,
+    fix: { complete: false },
   };
 }
 
@@ -118,8 +132,8 @@ function notWhole(record, { partial }) {
   return { text, fix: { partial: true } };
 }
 
-function notFirst(record, { N }) {
-  const first = walk(record, -1).records.findLast((other) => hasPast(other, N - 1));
+function notFirst(record, options) {
+  const first = walk(record, -1).records.findLast((other) => hasPast(other, lookback(options)));
   if (!first) return;
   return {
     text: `Trajectory has one anchor for each run, and this run's is ${first.name}.`,
@@ -128,21 +142,25 @@ function notFirst(record, { N }) {
 }
 
 const learning = (records) => records.map(as("learning"));
+const ALWAYS = [lacksEnd, lacksFrames, lacksOffsets];
 
 export const UNITS = {
-  Transition: { window: (anchor) => learning([anchor]), obstacles: [lacksFrames] },
-  Sequence: { window: sequence, obstacles: [offGrid, lacksFrames, lacksBurnIn, dropped, stopped] },
+  Transition: { window: (anchor) => learning([anchor]), obstacles: ALWAYS },
+  Sequence: {
+    window: sequence,
+    obstacles: [offGrid, ...ALWAYS, lacksBurnIn, padded, dropped, stopped],
+  },
   NStep: {
     window: (anchor, { n }, neighbour) => learning(onward(anchor, neighbour).slice(0, n)),
-    obstacles: [lacksFrames],
+    obstacles: ALWAYS,
   },
   Trajectory: {
     window: (anchor, _, neighbour) => learning(onward(anchor, neighbour)),
-    obstacles: [notWhole, lacksFrames, notFirst],
+    obstacles: [notWhole, ...ALWAYS, notFirst],
   },
   Goal: {
     window: (anchor, _, neighbour) => learning(onward(anchor, neighbour)),
-    obstacles: [lacksFrames],
+    obstacles: ALWAYS,
   },
 };
 
@@ -171,7 +189,8 @@ export function windowOf(anchor, anchors, options) {
 }
 
 /** The masks and fences of a window, by key. */
-export function flags(positions, { layout }) {
+export function flags(positions, options) {
+  const { layout } = options;
   const valid = positions.map(({ role }) => role !== "padding");
   const [first, last] = [valid.indexOf(true), valid.lastIndexOf(true)];
   const opens = (i) => i <= first && (layout === "flat" || first > 0);
@@ -180,20 +199,11 @@ export function flags(positions, { layout }) {
     const other = positions[i + direction];
     return Boolean(other) && other.record.trajectory !== positions[i].record.trajectory;
   };
+  const ends = (record) =>
+    (hasField(options, "NStep") ? nStep(record, options).summed.at(-1) : record).done;
   return {
     learning_mask: positions.map(({ role }) => role === "learning"),
     is_init: positions.map(({ record }, i) => record.step === 0 || opens(i) || resets(i, -1)),
-    done: positions.map(({ record }, i) => record.done || closes(i) || resets(i, 1)),
+    done: positions.map(({ record }, i) => ends(record) || closes(i) || resets(i, 1)),
   };
-}
-
-/** The message with which the package refuses these options, if it does. */
-export function refusal({ unit, episode_boundary, short_sequence }) {
-  if (unit !== "Sequence" || episode_boundary !== "include_reset" || short_sequence !== "drop") {
-    return;
-  }
-  return (
-    'ValueError: episode_boundary="include_reset" fills short episodes from their neighbours, ' +
-    'so there is nothing to drop. Use short_sequence="pad".'
-  );
 }

@@ -1,25 +1,43 @@
 // The Python that rebuilds the playground's buffer and reads the chosen window.
 
-import { nStep, pixel, stack } from "../../model/laws.js";
-import { flags, refusal } from "../../model/units.js";
+import { fieldsOf, hasField, inBatch, offsetsOf } from "../../model/fields.js";
+import { goalLaw, pixel, stack } from "../../model/laws.js";
+import { refusal } from "../../model/refusals.js";
+import { flags } from "../../model/units.js";
 import { IMPORTS, keyword, literal, wrapped } from "../../ui/python.js";
-import { goalListing } from "../goals.js";
+import { goalArguments, goalListing } from "../goals.js";
+import { FIELDS } from "./fields.js";
 import { ARGUMENTS } from "./options.js";
 
 const KEYS = { learning_mask: '"learning_mask"', is_init: '"is_init"', done: '"next", "done"' };
 
+function argumentsOf(name, state) {
+  if (name === "Goal") return goalArguments(state);
+  if (name === "Offsets") return [`{"step_count": ${literal(offsetsOf(state))}}`];
+  if (name === "AtStart") return ['"step_count"'];
+  return ARGUMENTS[name].map((option) => keyword(option, state[option]));
+}
+
+function construct(name, state) {
+  const given = argumentsOf(name, state);
+  const line = given.join(", ");
+  return `ts.${name}(${line.length > 50 ? `\n${wrapped(given, "    ")}\n` : line})`;
+}
+
 function setUp({ lengths, writes }, state) {
   const { unit, capacity, environments, steps_per_write, N, padding } = state;
-  const given = ARGUMENTS[unit].map((name) => keyword(name, state[name]));
+  const added = fieldsOf(state)
+    .filter((field) => field !== unit)
+    .map((field) => `\nunit = unit.with_fields(${construct(field, state)})`);
   const options = [
     `storage=LazyTensorStorage(${capacity})`,
-    unit !== "Goal" && "sampler=ts.SamplerWithoutReplacement(shuffle=False)",
-    `sample_unit=ts.${unit}(${given.length ? `\n${wrapped(given, "        ")}\n    ` : ""})`,
+    "sample_unit=unit",
     N > 1 && `frames=ts.FrameStack(${N}, padding="${padding}", padding_value=255)`,
   ];
   const pairs = writes.map(({ environment, part }) => `(${environment}, ${part})`);
   return `${IMPORTS}
 
+unit = ${construct(unit, state)}${added.join("")}
 rb = ts.ReplayBuffer(
     ${options.filter(Boolean).join(",\n    ")},
 )
@@ -34,33 +52,36 @@ for environment, part in writes:
 `;
 }
 
+function windowCode({ record, anchors }, { unit, layout }) {
+  const rows = layout === "batch_time" && ARGUMENTS[unit].includes("layout");
+  if (rows && unit === "Trajectory") {
+    const row = anchors.indexOf(record);
+    return `rb.windows(rb.eligible_anchors())[${row}]  # ${record.name}, padded to the longest`;
+  }
+  return `rb.windows([${record.slot}])${rows ? "[0]" : ""}  # ${record.name}`;
+}
+
 /** Pairs of a line of Python and what it prints. */
-function readWindow(anchor, positions, state) {
-  const { unit, capacity, N } = state;
-  const shown = unit === "NStep" ? positions.slice(0, 1) : positions;
-  const spelled = shown.map(({ record: { name }, role }) =>
-    role === "padding" ? `(${name})` : name,
+function readWindow(scene, state) {
+  const { positions } = scene;
+  const { unit, N } = state;
+  const records = inBatch(positions, state);
+  const spelled = records.map(({ name }, i) =>
+    positions[i].role === "padding" ? `(${name})` : name,
   );
   const lines = [
-    [`batch = rb.sample(${capacity})  # every eligible anchor`],
-    [`window = batch[batch["anchor_index"] == ${anchor.slot}]  # ${anchor.name}`],
+    [`window = ${windowCode(scene, state)}`],
     ["print(ts.toy.spell(window))", spelled.join(" ")],
   ];
-  if (unit === "NStep") {
-    const { reward, reached } = nStep(anchor, state);
-    lines.push([
-      `print(ts.toy.spell(window["next"]), f"{window['next', 'reward'].item():.3f}")`,
-      `${reached} ${reward.toFixed(3)}`,
-    ]);
-  }
   if (ARGUMENTS[unit].includes("layout")) {
     for (const [name, values] of Object.entries(flags(positions, state))) {
       const line = `print("${name}", window[${KEYS[name]}].flatten().int().tolist())`;
       lines.push([line, `${name} ${literal(values.map(Number))}`]);
     }
   }
+  lines.push(...fieldsOf(state).flatMap((field) => FIELDS[field].outputs(records, state).lines));
   if (N > 1) {
-    const stacks = shown.map(({ record }) => stack(record, state).map(pixel));
+    const stacks = records.map((record) => stack(record, state).map(pixel));
     const line = 'print(window["pixels"][..., 0, 0].tolist())  # a frame holds 10 * id + step';
     lines.push([line, literal(stacks)]);
   }
@@ -76,12 +97,12 @@ export function listingOf(scene, state) {
     ["print(ts.toy.spell(rb[:]))", ring.slots.map(({ name }) => name).join(" ")],
     ['print("eligible slots", rb.eligible_anchors().tolist())', `eligible slots ${literal(slots)}`],
   ];
-  const sampled = Boolean(positions) && state.unit === "Goal";
+  if (positions) lines.push(...readWindow(scene, state));
+  const sampled = Boolean(positions) && hasField(state, "Goal");
   if (sampled) {
-    const { code, output } = goalListing(record, state);
+    const position = positions.findIndex(({ role }) => role === "learning");
+    const { code, output } = goalListing(goalLaw(record, anchors.length, state), record, position);
     lines.push([code, output]);
-  } else if (positions) {
-    lines.push(...readWindow(record, positions, state));
   }
   return {
     code: [setUp(scene, state), ...lines.map(([code]) => code)].join("\n"),

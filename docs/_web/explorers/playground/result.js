@@ -1,12 +1,15 @@
 // What the chosen record gives: its window, or the reasons why it has none.
 
 import { html } from "lit-html";
-import { nStep, stack } from "../../model/laws.js";
+import { fieldsOf, hasField, inBatch } from "../../model/fields.js";
+import { goalLaw, stack } from "../../model/laws.js";
+import { refusal } from "../../model/refusals.js";
 import { range } from "../../model/ring.js";
-import { flags, reasons, refusal, UNITS } from "../../model/units.js";
+import { flags, reasons, UNITS } from "../../model/units.js";
 import { cell, grid } from "../../ui/pictures.js";
 import { keyword } from "../../ui/python.js";
 import { goalPicture } from "../goals.js";
+import { FIELDS } from "./fields.js";
 import { ARGUMENTS } from "./options.js";
 
 const isPadding = (position) => position?.role === "padding";
@@ -34,12 +37,11 @@ function misread({ ring, record, positions }, state) {
   });
 }
 
-function summary({ record }, state) {
-  if (state.unit === "Goal") return "Its goal is the state after one of these steps.";
-  if (state.unit !== "NStep") return "This is its window.";
-  const { reward, reached } = nStep(record, state);
-  const outcome = `reward ${reward.toFixed(3)} and next state ${reached}`;
-  return `These steps fold into one transition, with ${outcome}.`;
+function summary({ unit, strategy }) {
+  if (unit === "NStep") return "These steps fold into one transition.";
+  if (unit !== "Goal") return "This is its window.";
+  const earlier = strategy === "episode" ? ", or after an earlier one" : "";
+  return `Its goal is the state after one of these steps${earlier}.`;
 }
 
 function table({ record: anchor, positions }, bySlot, state) {
@@ -55,9 +57,10 @@ function table({ record: anchor, positions }, bySlot, state) {
     const ticks = ([name, values]) => [name, values.map((value) => (value ? "1" : "·"))];
     rows.push(...Object.entries(flags(positions, state)).map(ticks));
   }
+  const records = inBatch(positions, state);
+  rows.push(...fieldsOf(state).flatMap((field) => FIELDS[field].outputs(records, state).rows));
   if (state.N > 1) {
-    const stacked = ["NStep", "Goal"].includes(state.unit) ? positions.slice(0, 1) : positions;
-    const stacks = stacked.map(({ record }) => stack(record, state));
+    const stacks = records.map((record) => stack(record, state));
     const frames = (i) => stacks.map((each) => (each[i] ? cell(each[i], "small") : "pad"));
     rows.push(...range(state.N).map((i) => [`frame ${i + 1 - state.N}`, frames(i)]));
   }
@@ -65,7 +68,7 @@ function table({ record: anchor, positions }, bySlot, state) {
 }
 
 export function result(scene, state, ui) {
-  const { record, positions } = scene;
+  const { record, anchors, positions } = scene;
   const say = (content) => html`<div role="status">${content}</div>`;
   if (refusal(state)) return say(html`<p class="notice">${refusal(state)}</p>`);
   if (record?.slot === undefined) return say(html`<p>${absence(record, state)}</p>`);
@@ -78,9 +81,10 @@ export function result(scene, state, ui) {
   const faults = bySlot.filter(({ wrong }) => wrong).length + lost.length;
   const verdict = faults ? `gets ${faults} of them wrong` : "happens to give the same";
   return html`
-    ${say(html`<p><strong>${record.name} is an anchor.</strong> ${summary(scene, state)}</p>`)}
+    ${say(html`<p><strong>${record.name} is an anchor.</strong> ${summary(state)}</p>`)}
     ${table(scene, bySlot, state)}
     <p class="key">The last row takes its positions from neighbouring slots, up to a done flag or
       the write head. Here that ${verdict}.</p>
-    ${state.unit === "Goal" ? goalPicture(record, state) : ""}`;
+    ${fieldsOf(state).map((field) => html`<p class="key">${FIELDS[field].note}</p>`)}
+    ${hasField(state, "Goal") ? goalPicture(goalLaw(record, anchors.length, state), record) : ""}`;
 }
