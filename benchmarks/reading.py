@@ -19,9 +19,9 @@ def _sample(reader: Any) -> Contender:
     return Contender(lambda _: reader.sample())
 
 
-def _records(count: int, **stream: Any) -> Any:
-    """Eight environments' records, interleaved in eights."""
-    return Stream(**stream).take(count // 8).reshape(8, -1, 8).transpose(0, 1).reshape(-1)
+def _records(count: int, **options: Any) -> Any:
+    stream = Stream(**options)
+    return stream.interleaved(count // stream.envs)
 
 
 def _buffer(data: Any, unit: Any, **options: Any) -> ts.ReplayBuffer:
@@ -88,20 +88,25 @@ def returns(peers: Any) -> Results:
     yield "Returns-to-go", race(contenders)
 
 
+def _four_views(rb: Any) -> list[Any]:
+    return [
+        rb.view(sample_unit=sequence(episode_boundary="stop")),
+        rb.view(sample_unit=ts.Goal(), where=("next", "done")),
+        rb.view(sampler=ts.PrioritizedSampler()),
+        rb.view(sampler=geometric_sampler()),
+    ]
+
+
 def views(peers: Any) -> Results:
-    contenders, kept = {}, []
-    for name in ("no view", "four views", "four views, sampled once"):
-        filled = Filled(MILLION)
-        contenders[name] = filled.write(8)
-        for options in (
-            {"sample_unit": sequence(episode_boundary="stop")},
-            {"sample_unit": ts.Goal(), "where": ("next", "done")},
-            {"sampler": ts.PrioritizedSampler()},
-            {"sampler": geometric_sampler()},
-        ) * (name != "no view"):
-            kept.append(filled.rb.view(**options))
-            if name.endswith("once"):
-                kept[-1].sample()
+    alone, viewed, sampled = (Filled(MILLION) for _ in range(3))
+    _unsampled, once = _four_views(viewed.rb), _four_views(sampled.rb)  # alive through the race
+    for view in once:
+        view.sample()
+    contenders = {
+        "no view": alone.write(8),
+        "four views": viewed.write(8),
+        "four views, sampled once": sampled.write(8),
+    }
     yield "Write 64 records beside views", race(contenders, rounds=25)
 
 

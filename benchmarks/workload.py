@@ -39,14 +39,15 @@ class Stream:
                 data[key] = torch.rand(*shape, 17 if self.kind == "vector" else 1)
         return data
 
+    def interleaved(self, steps: int) -> TensorDict:
+        """The next records along one dimension, in the slot order that writes of 8 steps give."""
+        return self.take(steps).reshape(self.envs, -1, 8).transpose(0, 1).reshape(-1)
+
     def fill(self, rb: Any, size: int) -> None:
-        """Go once and a quarter round the ring, in the slot order that writes of 8 steps give."""
+        """Go once and a quarter round the ring."""
         steps = max(8, min(size // self.envs // 32 * 8, 256 if self.kind == "pixels" else 8192))
         for _ in range(-(-size * 5 // (4 * self.envs * steps))):
-            data = self.take(steps)
-            if rb.storage.ndim == 1:
-                data = data.reshape(self.envs, -1, 8).transpose(0, 1).reshape(-1)
-            rb.extend(data)
+            rb.extend(self.interleaved(steps) if rb.storage.ndim == 1 else self.take(steps))
 
 
 def wrong_share(ids: Any, steps: Any, valid: Any = None, *, window: int = WINDOW) -> float:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import io
 import json
+from collections.abc import Iterable
 from html import escape
 from pathlib import Path
 from typing import Any
@@ -30,14 +31,16 @@ def target_table(saved: dict[str, Any]) -> str:
     return table(["Work", "Measured", "At most", "Result"], rows)
 
 
+def _measured(figures: Iterable[tuple[str, list[float]]]) -> str:
+    return table(["Work", "Measured"], [[title, _shown(values)] for title, values in figures])
+
+
 def comparison_table(saved: dict[str, Any]) -> str:
-    rows = [[title, _shown(values)] for title, values in Figures(saved["results"]).comparisons()]
-    return table(["Work", "Measured"], rows)
+    return _measured(Figures(saved["results"]).comparisons())
 
 
 def field_table(saved: dict[str, Any]) -> str:
-    rows = [[title, _shown(values)] for title, values in Figures(saved["results"]).fields()]
-    return table(["Work", "Measured"], rows)
+    return _measured(Figures(saved["results"]).fields())
 
 
 def shard_table(saved: dict[str, Any]) -> str:
