@@ -107,8 +107,11 @@ def check_goals(screen, names):
                 "address"
             ]
 
-    printed = map(float, screen["output"].split("\n")[-1].split())
-    check_law(offsets.tolist(), dict(enumerate(printed, -1)), 0.00501)
+    printed = screen["output"].split("\n")[-1].split()
+    for offset, chance in zip(texts(rows["offset"]), texts(rows["chance"]), strict=True):
+        if texts(rows["offset"]).count(offset) == 1:  # Past goals share -1, a column each.
+            assert printed[int(offset) + 1] == chance
+    check_law(offsets.tolist(), dict(enumerate(map(float, printed), -1)), 0.00501)
 
     pairs = zip(map(int, texts(rows["offset"])), texts(rows["goal"]), strict=True)
     law = dict(zip(pairs, map(float, texts(rows["chance"])), strict=True))
@@ -225,7 +228,7 @@ def test_the_playground(visit):
     fixes = "stride burn_in N partial unit short_sequence episode_boundary rollout_boundary".split()
     fixes += "complete offsets field strategy".split()
     for kind in (*units, *fields, *refused, *fixes, "complete window"):
-        assert seen[kind] >= (1 if kind in refused else 5), (kind, seen)
+        assert seen[kind] >= 5, (kind, seen)
 
 
 def test_the_n_step_figure(visit):
