@@ -195,6 +195,13 @@ def frames(peers: Any) -> Results:
         contenders["cpprb"] = peers.cpprb_frames(20_000)
     yield "Frame stacks", race(contenders, rounds=25)
 
+    def adding(**options: Any) -> Contender:
+        filled = Filled(20_000, Stream(envs=1, kind="pixels"), frames=ts.FrameStack(4, **options))
+        return Contender(filled.rb.add, filled.stream.numpy_step)
+
+    contenders = {"ts": adding(), "ts, store_next=False": adding(store_next=False)}
+    yield "Write one step of frames", race(contenders)
+
     def held(options: dict[str, Any]) -> dict[str, float]:
         tracemalloc.start()
         rb = make(frames=ts.FrameStack(4, **options)).rb

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import sys
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -150,6 +151,28 @@ def dqn(peers: Any) -> Results:
             for name, memory in (("ts", Ours), ("NumPy ring", Ring))
         }
         yield title, race(contenders, rounds=50, turn=0.05)
+    yield "Microseconds in a block of the DQN loop", _inside(Ours) | _inside(Ring)
+
+
+def _inside(kind: type[Ring | Ours]) -> dict[str, Any]:
+    """Calls are timed where the loop makes them, after its other work has filled the caches."""
+    memory, spent = kind(MILLION), list[dict[str, float]]()
+
+    def timed(name: str, call: Callable[..., Any], *arguments: Any) -> Any:
+        start = time.perf_counter()
+        result = call(*arguments)
+        spent[-1][name] += (time.perf_counter() - start) * 1e6
+        return result
+
+    for name in ("add", "sample"):
+        setattr(memory, name, partial(timed, name, getattr(memory, name)))
+    loop = DQN(memory, BLOCK)
+    for _ in range(1000):
+        spent.append(dict.fromkeys(["add", "sample", "all"], 0.0))
+        timed("all", loop.block, None)
+    who = "ts" if kind is Ours else "NumPy ring"
+    medians = {name: np.median([block[name] for block in spent]) for name in spent[0]}
+    return {f"{who}, {name}": {"value": round(float(value))} for name, value in medians.items()}
 
 
 def calls_in(run: Callable[[], object]) -> int:

@@ -47,6 +47,9 @@ def chunks(peers: Any) -> Results:
     for size in (BATCH, 4 * BATCH):
         contenders = {
             "Offsets": _sample(_buffer(data, unit, batch_size=size)),
+            "Offsets, only those keys": _sample(
+                _buffer(data, unit, batch_size=size, keys=["pixels", "action"])
+            ),
             "two index_selects": Contender(
                 lambda at: (images.index_select(0, at[0]), actions.index_select(0, at[1])),
                 partial(rows, size),

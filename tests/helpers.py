@@ -115,5 +115,5 @@ def failing_write(rb, data, **options):
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(MemoryError):
         patch.setattr(columns.Columns, "write", fail)
-        patch.setattr(fused.WriteProgram, "try_label", lambda *_: False)
+        patch.setattr(fused.WriteProgram, "stage", lambda *_: False)
         rb.extend(data, **options)

@@ -7,6 +7,10 @@ class Refused(Exception):
     pass
 
 
+class Ambiguous(Exception):
+    """Records were written twice, and the rules do not say which episode a later one continues."""
+
+
 class Episode:
     def __init__(self):
         self.records = {}  # by step
@@ -48,12 +52,16 @@ class Oracle:
 
     def __init__(self, capacity, width=None, chains=False):
         self.capacity, self.width, self.chains = capacity, width, chains
-        self.empty()
-
-    def empty(self):
         self.slots, self.names, self.lanes = {}, {}, {}
         self.waiting = []  # (name, episode): unfinished, though another has the name now
         self.head = self.rollouts = self.size = 0
+
+    def empty(self, counted):
+        """`counted` says that the records have step numbers or is_init."""
+        self._evict(list(self.slots))
+        self.waiting = [*self.waiting, *self.names.items()] if self.chains and not counted else []
+        self.names = {}
+        self.head = self.size = 0
 
     def load(self):
         for episode in self.names.values():
@@ -86,15 +94,24 @@ class Oracle:
     def _forget(self):
         self.names = {k: e for k, e in self.names.items() if e.records or not e.finished}
 
-    def assign(self, slot, data):
+    def assign(self, slot, data, compared):
+        """`compared` names a record's observations, which identify it if it has no id."""
         old = self.slots[slot]
-        same = "id" in data and data["id"] == old.data["id"]
+        known_by = ["id"] if "id" in data else compared
+        same = ("id" in data or bool(compared)) and all(
+            data[key] == old.data[key] for key in known_by
+        )
         if "step" in data:
             same = same and data["step"] == old.data["step"]
             same = same and (old.step == 0 or not data.get("is_init"))
         elif "is_init" in data:
             same = same and data["is_init"] == (old.step == 0)
         if not same:
+            episodes = [*self.names.values(), *(episode for _, episode in self.waiting)]
+            episodes += [record.episode for record in self.slots.values()]
+            self.known_ids = {e.name[1] for e in episodes if e.records or not e.finished}
+            if (None, -1) in self.names:  # Without ids, this is the last record that was assigned.
+                self.names[None, -1].loaded = bool(compared)
             return self._write([slot], [data], [-1], None)
         old.data = data
         if old.step == old.episode.last:
@@ -152,6 +169,10 @@ class Oracle:
             broken = claimed and old.loaded and "step" not in data
         waiting = [e for n, e in self.waiting if n == name and not e.finished and chains_from(e)]
         if waiting and not (claimed and chains_from(old)):
+            # Without ids, waiting episodes are searched only while observations seldom repeat.
+            frames = [record.data["next_frame"] for record in self.slots.values()]
+            if len(waiting) > 1 or ("id" not in data and len(set(frames)) < 0.8 * len(frames)):
+                raise Ambiguous
             episode, fresh = waiting[-1], False
             self.waiting.remove((name, episode))
         elif fresh or broken or old is None:
@@ -166,6 +187,8 @@ class Oracle:
         self.names[name] = episode
         if "step" in data:
             return episode, data["step"] - episode.offset
+        if lane < 0 and ("id" not in data or data["id"] in self.known_ids):
+            fresh = zero  # It was assigned, so no end came just before it.
         return episode, 0 if fresh else max(episode.last + 1, 1)
 
     def _open(self, name, lane):

@@ -12,7 +12,7 @@ from math import inf
 
 import pytest
 import torch
-from hypothesis import settings
+from hypothesis import reject, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 from tensordict import TensorDict
@@ -161,6 +161,8 @@ class Machine(RuleBasedStateMachine):
         before = {slot: id(record.data) for slot, record in self.model.slots.items()}
         try:
             on_model()
+        except oracle.Ambiguous:
+            reject()
         except oracle.Refused:
             for rb in (self.rb, self.twin):
                 with pytest.raises(ValueError):
@@ -227,14 +229,18 @@ class Machine(RuleBasedStateMachine):
         if kind == "other":
             data = self.world(1).step(0)
             data |= {"id": 1000 + data["serial"]} if "id" in data else {}
+        elif kind == "same":
+            data = dict(self.model.slots[slot].data, reward=9.0)
         else:
-            data = dict(
-                self.model.slots[slot if kind == "same" else min(self.model.slots)].data, reward=9.0
-            )
+            # With one serial in two records, the buffer could take that entry for one that chains.
+            serial = self.world(1).step(0)["serial"]
+            data = dict(self.model.slots[min(self.model.slots)].data, reward=9.0, serial=serial)
+        compared = {"named": ["frame", "next_frame"], "trusted": []}.get(self.joins, ["serial"])
         width, record = self.model.width, world.as_tensordict([[data]])[0, 0]
         index = (slot % width, slot // width) if width else slot
         self.attempt(
-            lambda: self.model.assign(slot, data), lambda rb: rb.__setitem__(index, record)
+            lambda: self.model.assign(slot, data, compared),
+            lambda rb: rb.__setitem__(index, record),
         )
 
     @precondition(lambda self: self.model.slots)
@@ -263,7 +269,8 @@ class Machine(RuleBasedStateMachine):
     @rule(really=st.integers(0, 3))
     def empty(self, really):
         if not really:
-            self.rb.empty(), self.twin.empty(), self.model.empty()
+            self.rb.empty(), self.twin.empty()
+            self.model.empty(counted="step" in self.keys or "is_init" in self.keys)
             self.highest = 1.0
             self.show_the_chain()
 

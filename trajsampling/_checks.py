@@ -22,6 +22,15 @@ def overrides(instance: object, method: Callable[..., Any]) -> bool:
     return getattr(getattr(instance, method.__name__), "__func__", None) is not method
 
 
+def package_of(defined: Any) -> str:
+    """The top-level package in which a class or a function is defined."""
+    return str(getattr(defined, "__module__", "")).partition(".")[0]
+
+
+def is_ours(defined: Any) -> bool:
+    return package_of(defined) == __package__
+
+
 def _scalar(value: Any) -> Any:
     return value.item() if getattr(value, "ndim", None) == 0 else value
 
@@ -93,4 +102,6 @@ def key(name: str, value: Any) -> NestedKey:
 def keys(name: str, values: Iterable[NestedKey]) -> tuple[NestedKey, ...]:
     if isinstance(values, str) or not values:
         raise TypeError(f"{name} must be a list of keys, such as ['observation'], not {values!r}.")
+    if isinstance(values, (set, frozenset)):  # Each process would give a set another order.
+        values = sorted(values, key=str)
     return tuple(key(name, value) for value in values)

@@ -159,9 +159,7 @@ def audit(
         getattr(unit, "dilation", 1),
         getattr(unit, "episode_boundary", "") == "include_reset",
     )
-    own_offsets = (
-        isinstance(rb, BufferReader) and type(unit).__module__.split(".")[0] != __package__
-    )
+    own_offsets = isinstance(rb, BufferReader) and not _checks.is_ours(type(unit))
     broken = np.zeros(len(index), bool)  # by slot: whether the index has a false join after it
     after_break = np.zeros(len(index), bool)
     with records.locks.threads:  # Without the lock, another thread could move the records.

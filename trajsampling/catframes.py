@@ -7,7 +7,7 @@ from torchrl.envs import CatFrames, Transform
 from . import _checks
 from .adapter.transforms import TransformBase
 from .store.entries import under
-from .store.frames import check_frames, telling_rows
+from .store.frame_checks import check_frames, telling_rows
 from .store.keys import DONE_KEY, TRAJ_KEY
 from .store.values import flags, integers
 

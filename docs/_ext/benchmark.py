@@ -59,6 +59,12 @@ def hundred_table(saved: dict[str, Any]) -> str:
     return table(["Member", "The learner's ms for each", "On paper, batches a second at 100"], rows)
 
 
+def loop_table(saved: dict[str, Any]) -> str:
+    figures = Figures(saved["results"]).loop()
+    rows = [[title, *(f"{time:,.0f}" for time in times)] for title, times in figures]
+    return table(["Ten steps of the loop", "ts, µs", "NumPy ring, µs"], rows)
+
+
 def batch_table(saved: dict[str, Any]) -> str:
     rows = [
         [title, f"{fixed:.0f}", *(_shown([ratio]) for ratio in ratios)]
@@ -103,7 +109,7 @@ def plot(saved: dict[str, Any]) -> str:
             ax.plot(row["median"], y, "X" if row["wrong"] else "o", color=colour)
             wrong = f", {row['wrong']:.0%} wrong" if row["wrong"] else ""
             ax.text(row["p75"] * 1.12, y, f"{row['median']:,.0f}{wrong}", va="center", size=9)
-        ax.set(xscale="log", xlim=(100, 1e6), ylim=(len(figures) - 0.4, -0.6))
+        ax.set(xscale="log", xlim=(50, 1e6), ylim=(len(figures) - 0.4, -0.6))
         ax.set_yticks(range(len(figures)), list(figures), size=9)
         ax.set_title(job, size=10, loc="left")
         ax.spines[["top", "right"]].set_visible(False)
@@ -127,7 +133,7 @@ class Benchmark(SphinxDirective):
         self.env.note_dependency(str(RESULTS))
         parts = {"targets": target_table, "comparisons": comparison_table, "batches": batch_table}
         parts |= {"fields": field_table, "shards": shard_table, "hundred": hundred_table}
-        parts |= {"tables": all_tables, "plot": plot, "setting": setting}
+        parts |= {"tables": all_tables, "plot": plot, "setting": setting, "loop": loop_table}
         return [
             nodes.raw("", parts[self.arguments[0]](json.loads(RESULTS.read_text())), format="html")
         ]

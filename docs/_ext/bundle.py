@@ -21,10 +21,12 @@ SHIPPED = ["@fontsource/stix-two-math", "lit-html", "minisearch", "prismjs", "te
 
 
 def defined(folder: str) -> set[str]:
-    """The names of a folder's scripts, and of what they export."""
-    scripts = list((WEB / folder).glob("*.js"))
-    text = "".join(script.read_text("utf-8") for script in scripts)
-    return {script.stem for script in scripts} | {*re.findall(r"export \w+ (\w+)", text)}
+    """The names that ``explorers.js`` imports from a folder, one by one or a whole file's."""
+    imports = (WEB / "explorers.js").read_text("utf-8")
+    names = set(re.findall(rf'import (\w+) from "./{folder}/', imports))
+    for file in re.findall(rf'import \* as \w+ from "./({folder}/.+)"', imports):
+        names.update(re.findall(r"export \w+ (\w+)", (WEB / file).read_text("utf-8")))
+    return names
 
 
 class Placeholder(SphinxDirective):

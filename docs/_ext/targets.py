@@ -145,6 +145,13 @@ class Figures:
             yield f"Prioritized: speed-up over {peer}", [ratio(PRIORITIZED, peer, "ts")]
         helper = ratio("Frame stacks", "TorchRL CatFrames helper", "ts")
         yield "Frame stacks: speed-up over TorchRL's helper", [helper]
+        yield (
+            "Frames stored once, a sample / a write of one step: time over frames stored twice",
+            [
+                ratio(job, "ts, store_next=False", "ts")
+                for job in ("Frame stacks", "Write one step of frames")
+            ],
+        )
         yield f"{SINGLE}: speed-up over a stock buffer", [ratio(SINGLE, "TorchRL", "ts")]
         yield (
             "Geometric windows, alone / after a write: time over flashbax",
@@ -179,11 +186,21 @@ class Figures:
             [results[BESIDE_ARRAYS][ARRAYS]["value"]],
         )
 
+    def loop(self) -> Iterator[tuple[str, list[float]]]:
+        """Microseconds in ten steps of the DQN loop, with our buffer and with the ring."""
+        spent = self.results["Microseconds in a block of the DQN loop"]
+        for title, name in (("Ten writes", "add"), ("One sample", "sample"), ("Everything", "all")):
+            yield title, [spent[f"{who}, {name}"]["value"] for who in ("ts", "NumPy ring")]
+
     def fields(self) -> Iterator[tuple[str, list[float]]]:
         ratio = self.ratio
         yield (
             "Two images and 16 actions, batch of 64 / 256: speed-up of Offsets over a Sequence",
             [ratio(job, "Sequence", "Offsets") for job in CHUNKS],
+        )
+        yield (
+            "Two images and 16 actions with keys=, batch of 64 / 256: time over a bare gather",
+            [ratio(job, "Offsets, only those keys", "two index_selects") for job in CHUNKS],
         )
         yield (
             "R2D2 with an LSTM state: speed-up of AtStart over reading it at every position",

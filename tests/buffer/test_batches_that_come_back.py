@@ -212,7 +212,10 @@ def test_restored_prefetched_batches_are_the_restored_buffers(how, tmp_path):
 def test_a_restored_batch_that_was_drawn_with_unknown_settings_is_refused():
     rb = buffer(records(), sample_unit=AT_START, prefetch=1, batch_size=2)
     resumed = buffer(sample_unit=sequence(3), prefetch=1, batch_size=2)
-    rb.sample(), resumed.load_state_dict(rb.state_dict())
+    rb.sample()
+    state = rb.state_dict()
+    del state["trajsampling"]["reading"]  # Otherwise the load would drop the batch.
+    resumed.load_state_dict(state)
     with pytest.raises(ValueError, match="settings that the buffer has not had"):
         resumed.write_back(resumed.sample(), ["state"])
     assert states(resumed) == UNTOUCHED

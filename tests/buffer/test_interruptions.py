@@ -18,6 +18,7 @@ from torchrl import data as rl
 
 import trajsampling as ts
 from trajsampling.index import repair
+from trajsampling.index.compiled import in_turn
 from trajsampling.store import write
 from trajsampling.store.fused import WriteProgram
 from trajsampling.store.sync import sync
@@ -156,25 +157,50 @@ def test_a_write_stopped_at_any_line(name, retried):
     assert outcomes == ({0, 1} if retried or before <= after else {0, 1, 2})
 
 
-@pytest.mark.parametrize("shared", [False, True])
-def test_a_fused_write_stopped_at_any_line(shared, retried):
-    data, outcomes = flat(2, first_id=1), set()
+def with_a_program(shared):
+    rb = bound_at(1, buffer(size=6, sample_unit=sequence(3), shared=shared))
+    for part in flat(6).split(2):
+        rb.extend(part)
+    return rb
 
-    def make():
-        rb = bound_at(1, buffer(size=6, sample_unit=sequence(3), shared=shared))
-        for part in flat(6).split(2):
-            rb.extend(part)
-        return rb
 
-    assert WriteProgram.store.__code__ in dict(traced(lambda rb: rb.extend(data), make()))
+def outcome_of_a_fused_write(rb):
+    """0 if it happened, 1 if it did not, and 2 if its slots are void. It can then be repeated."""
     kept = {"a2", "a3", "a4", "a5"}
+    outcome = [kept | {"b0", "b1"}, kept | {"a0", "a1"}, kept].index(drawn(rb))
+    if outcome:
+        rb.extend(flat(2, first_id=1))
+    assert runs(rb) == ["a2 a3 a4 a5", "b0 b1"]
+    return outcome
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_fused_write_stopped_at_any_line(shared):
+    make, data, outcomes = partial(with_a_program, shared), flat(2, first_id=1), set()
+    assert WriteProgram.stage.__code__ in dict(traced(lambda rb: rb.extend(data), make()))
     for rb in each_line(make, lambda rb: rb.extend(data)):
-        outcomes.add(outcome := [kept | {"b0", "b1"}, kept | {"a0", "a1"}, kept].index(drawn(rb)))
-        assert not retried or rb.write_count == (6 if outcome else 8)
-        if outcome:
-            rb.extend(data)
-        assert runs(rb) == ["a2 a3 a4 a5", "b0 b1"]
-    assert outcomes == ({0, 1} if retried else {0, 1, 2})
+        count = rb.write_count
+        outcomes.add((outcome_of_a_fused_write(rb), count))
+    assert outcomes == {(0, 8), (1, 6)}
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_fused_write_killed_after_any_kernel(shared):
+    def kill():
+        raise SystemExit
+
+    outcomes = []
+    for kernels in itertools.count():
+        rb = with_a_program(shared)
+        ((program, _),) = rb._appender.programs.values()
+        if kernels > len(program._calls):
+            break
+        whole, program.run = program.run, in_turn([*program._calls[:kernels], kill])
+        with pytest.raises(SystemExit):
+            rb.extend(flat(2, first_id=1))
+        program.run = whole
+        outcomes.append(outcome_of_a_fused_write(rb))
+    assert outcomes[-4:] == [1, 2, 0, 0] and set(outcomes[:-4]) == {1}
 
 
 A, B = (flat(4, first_id=name).set(IDS, torch.zeros(4).long()) for name in (0, 1))
@@ -323,6 +349,14 @@ def test_empty_stopped_at_any_line():
         assert len(drawn(rb)) == len(rb) and len(rb) in (0, 6)
         rb.extend(flat(6, first_id=1))
         assert runs(rb) == ["b0 b1 b2 b3 b4 b5"]
+
+
+def test_empty_stopped_at_any_line_remembers_an_episode_that_goes_on():
+    data = flat(9).exclude(*COUNTS)
+    for rb in each_line(maker({}, data[:6]), lambda rb: rb.empty()):
+        assert len(drawn(rb)) == len(rb) and len(rb) in (0, 6)
+        rb.extend(data[6:])
+        assert not rb.episodes()["whole"].any()
 
 
 def test_a_swap_of_samplers_stopped_at_any_line():

@@ -1,5 +1,6 @@
 """Transforms, overrides and assignments, together with what a stock buffer does not have."""
 
+import numpy as np
 import pytest
 import torch
 from tensordict import TensorDict, lazy_stack
@@ -351,3 +352,13 @@ def test_update_if_present_takes_a_batch_of_windows(data, shared):
     assert (rb["action"] >= 10).sum() == 8 - data.ndim
     rb.update_if_present(**handle, patch=patch, version_key="version", version=patch["action"])
     assert torch.equal(rb["version"], rb["action"])
+
+
+def test_without_a_generator_torchrls_prioritized_sampler_follows_numpys_seed():
+    rb = buffer(episodes(50), sampler=stock_prioritized(), sample_unit=sequence(2))
+
+    def anchors(numpy_seed):
+        torch.manual_seed(0), np.random.seed(numpy_seed)
+        return rb.sample(20)["anchor_index"].tolist()
+
+    assert anchors(1) == anchors(1) != anchors(2)

@@ -100,6 +100,20 @@ def test_a_view_stays_valid_and_starts_a_new_epoch(change, kind, ndim, tmp_path)
     assert len(view) == 8
 
 
+@pytest.mark.parametrize("unpickled", [False, True])
+def test_a_views_epoch_can_be_restored_after_its_buffer_is_loaded(unpickled):
+    rb = buffer(episodes(6))
+    view = rb.view(sampler=ts.SamplerWithoutReplacement(shuffle=False), batch_size=2)
+    view.sample()
+    records, epoch = rb.state_dict(), view.sampler.state_dict()
+    view.sample()
+    if unpickled:
+        rb, view = pickle.loads(pickle.dumps((rb, view)))
+    sampler = view.sampler
+    rb.load_state_dict(records), sampler.load_state_dict(epoch)
+    assert [ts.toy.spell(batch) for batch in view] == ["a2 a3", "a4 a5"]
+
+
 def test_a_view_draws_from_the_buffers_generator_and_leaves_its_checkpointer():
     rb = buffer(episodes(50), generator=torch.Generator().manual_seed(1))
     checkpointer, view, state = rb.storage.checkpointer, rb.view(), torch.get_rng_state()
@@ -228,6 +242,24 @@ def test_windows_come_in_order_and_move_no_epoch(ndim):
     again = rb.windows(batch["anchor_index"][:, 0])
     assert (again == batch).all() and "move" in again and len(rb.sample()) == 2
     assert (rb.windows(batch["anchor_index"][1, 0]) == batch[1:2]).all()
+
+
+@pytest.mark.parametrize("unit", [sequence(2), ts.NStep(2, 0.5), ts.ReturnToGo()])
+def test_windows_do_not_change_what_a_seeded_run_samples(unit):
+    rb, state = buffer(episodes(9), sample_unit=unit), torch.get_rng_state()
+    for _ in range(4):  # The later calls take the fused way.
+        rb.windows([0, 3])
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_the_goals_of_windows_follow_the_seed():
+    rb = buffer(episodes(50), sample_unit=ts.Goal())
+
+    def offsets(seed):
+        torch.manual_seed(seed)
+        return rb.windows([0] * 20)["goal_offset"].tolist()
+
+    assert offsets(1) == offsets(1) == offsets(1) != offsets(2)
 
 
 def test_audit_reads_a_view():

@@ -317,3 +317,14 @@ EPISODE = {"observations": [0, 1, 2], "actions": [0, 1]}
 def test_refusals_of_episodes(episodes, message):
     with pytest.raises((KeyError, TypeError, ValueError), match=message):
         ts.from_episodes(episodes)
+
+
+@pytest.mark.parametrize("flags", [[0, 1], [0, 0, 1]])
+def test_a_column_of_terminal_states_is_not_overlooked_beside_given_boundaries(flags):
+    episode = {"observations": [0, 1, 2], "actions": [0, 1], "is_terminal": flags}
+    with pytest.raises(ValueError, match="'is_terminal'.*terminals="):
+        ts.from_episodes([episode])
+    with pytest.raises(ValueError, match="'terminal'.*terminals="):
+        ts.from_arrays([0, 1], [0, 1], episode_lengths=[2], terminal=[0, 1])
+    data = ts.from_episodes([episode | {"terminals": [0, 1]}])
+    assert data["next", "terminated"].flatten().tolist() == [False, True]

@@ -212,3 +212,36 @@ def test_refusals():
 
 def test_gymnasium_is_optional():
     assert execute_alone("import trajsampling as ts; print(ts.recording)", installed=())
+
+
+class UsesEachActionOnce(gymnasium.Env):
+    """It reuses the array that holds its mask."""
+
+    observation_space, action_space = spaces.Discrete(4), spaces.Discrete(3)
+
+    def reset(self, *, seed=None, options=None):
+        self.mask = np.ones(3, bool)
+        return 0, {}
+
+    def step(self, action):
+        self.mask[action] = False
+        return action + 1, 0.0, False, False, {}
+
+
+def test_further_values_are_stored_as_they_were_before_the_step():
+    env = ts.recording(inner := UsesEachActionOnce(), rb := buffer())
+    env.reset()
+    for action in range(3):
+        env.step(action, mask=inner.mask, info={"mask": inner.mask}, pair=(action, 7))
+    assert rb["mask"].sum(1).tolist() == rb["info", "mask"].sum(1).tolist() == [3, 2, 1]
+    assert rb["pair"].tolist() == [[0, 7], [1, 7], [2, 7]]
+
+
+def test_final_observations_are_found_in_a_list_of_infos():
+    inner = SyncVectorEnv([cartpole] * 2, autoreset_mode=AutoresetMode.SAME_STEP)
+    env = ts.recording(gymnasium.wrappers.vector.DictInfoToList(inner), rb := buffer())
+    env.reset(seed=0)
+    for _ in range(20):
+        env.step(np.zeros(2, int))
+    logs = [episode for one in inner.envs for episode in one.log if episode]
+    assert len(logs) > 2 and sorted(stored(rb)) == sorted(logs)

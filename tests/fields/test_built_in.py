@@ -372,3 +372,11 @@ def test_a_new_entry_under_next_is_no_clash_with_n_step():
     unit = ts.NStep(2, 1).with_fields(ts.Offsets({"observation": 1}, out_key="next"))
     with pytest.raises(ValueError, match="both write"):
         buffer(episodes(3), sample_unit=unit).sample(1)
+
+
+def test_n_step_refuses_a_done_flag_that_would_stay_the_first_steps():
+    data = episodes(4)
+    data["ended"] = data["next", "done"]
+    data = data.exclude(*(("next", flag) for flag in ("done", "terminated", "truncated")))
+    with pytest.raises(ValueError, match="only done flag is 'ended'"):
+        buffer(data, done_key="ended", sample_unit=ts.NStep(3, 0.5)).sample(2)

@@ -303,6 +303,8 @@ def test_an_episodes_length_is_paid_for_once_when_it_finishes(sampler, dtype, mo
         rb.extend(data[start : start + 20])
         batch = rb.sample().set("td_error", torch.rand(16, 4))
         rb.update_tensordict_priority(batch), rb.write_back(batch, ["latent"])
+        # A uniform draw seldom counts the anchors, and would then catch up on many rounds at once.
+        assert len(rb._sampling.eligible_and_count(16)[0])
         if max(sizes) > 1500:
             costly.append(start + 20)
     assert costly == [6000]

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 from trajsampling.index import compiled
+from trajsampling.index.internals import state_words
 from trajsampling.index.tree import Tree
 
 NOTICE = "trajsampling is compiling its loops. Later imports use Numba's cache.\n"
@@ -104,6 +105,15 @@ def test_cache_files_that_can_be_neither_read_nor_replaced(package):
 def test_bounds_checks_are_not_lost_to_the_cache(package):
     run(package)
     assert "IndexError" in run(package, size=1, NUMBA_BOUNDSCHECK="1")[1]
+
+
+def test_the_state_words_decide_all_that_a_generator_draws():
+    first, second = (np.random.Generator(np.random.SFC64(seed)) for seed in (1, 2))
+    words = [state_words(rng.bit_generator) for rng in (first, second)]
+    first.random(dtype=np.float32), second.random(2, np.float32)
+    words[1][:4], words[0][4], words[1][4] = words[0][:4], 0, 0
+    assert first.random(9, np.float32).tolist() == second.random(9, np.float32).tolist()
+    assert first.bit_generator.state["state"]["state"].view("i8").tolist() == words[0][:4].tolist()
 
 
 def test_a_kernel_lets_another_thread_run():

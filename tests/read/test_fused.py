@@ -14,6 +14,7 @@ from trajsampling.toy import environments, episodes
 from ..helpers import bound_at, buffer, sequence, spelled
 
 TERMINATED, TRUNCATED = ("next", "terminated"), ("next", "truncated")
+INITS = ["is_init", ("next", "is_init")]
 
 
 def records():
@@ -106,6 +107,14 @@ LAYOUTS = {
     "frames": unit(ts.Transition, frames=stack),
     "frames and n-step": unit(timed(ts.NStep(3, 0.9)), frames=stack),
     "frames at offsets": unit(lambda: ts.Offsets({"pixels": [-1, 2]}), frames=stack),
+    "frames stored once": unit(
+        timed(ts.NStep(3, 0.9)), frames=lambda: ts.FrameStack(3, store_next=False)
+    ),
+    "constant padding": unit(
+        timed(), frames=lambda: ts.FrameStack(3, padding="constant", padding_value=99)
+    ),
+    "slices": lambda: {"sampler": ts.SliceSampler(slice_len=3)},
+    "slices of stacks": lambda: {"sampler": ts.SliceSampler(num_slices=9), "frames": stack()},
     "priorities": unit(timed(), sampler=ts.PrioritizedSampler),
     "geometric": lambda: {"sampler": ts.GeometricTrajectoryWindowSampler(2, 4, 0.8)},
     "keys": unit(timed(ts.NStep(3, 0.9)), frames=stack, keys=lambda: [("next", "pixels")]),
@@ -121,15 +130,33 @@ def test_both_ways_give_the_same_batch(name, ndim):
     assert is_fused(fused) and not is_fused(general)
 
 
+@pytest.mark.parametrize("name", ["flat", "slices"])
 @pytest.mark.parametrize(
-    "without", [[], ["is_init"], [TERMINATED], [TRUNCATED], [TERMINATED, TRUNCATED, "is_init"]]
+    "without", [[], INITS, INITS[1:], [TERMINATED], [TRUNCATED], [TERMINATED, TRUNCATED, *INITS]]
 )
-def test_flags_that_the_records_lack(without):
-    data = NARROW.clone().set("is_init", NARROW["step_count"] == 0).exclude(*without)
-    fused, general = pair(LAYOUTS["flat"], data)
+def test_flags_that_the_records_lack(without, name):
+    starts = dict(zip(INITS, [NARROW["step_count"] == 0, NARROW["step_count"] == 2], strict=True))
+    fused, general = pair(LAYOUTS[name], NARROW.clone().update(starts).exclude(*without))
     for _ in range(6):
         assert_same(fused.sample(), general.sample())
     assert is_fused(fused)
+
+
+@pytest.mark.parametrize("padding", ["same", "constant"])
+@pytest.mark.parametrize("store_next", [True, False])
+@pytest.mark.parametrize("width", [3, 63, 64, 65, 200])
+def test_stacks_of_any_frame_size_equal_plain_indexing(width, store_next, padding):
+    seen = torch.randint(256, (8, width), dtype=torch.uint8, generator=torch.Generator())
+    data = episodes(7).update({"pixels": seen[:-1], ("next", "pixels"): seen[1:]})
+    frames = ts.FrameStack(3, dim=-1, padding=padding, padding_value=9, store_next=store_next)
+    rb = buffer(data, frames=frames)
+    before = seen[0] if padding == "same" else torch.full_like(seen[0], 9)
+    stacks = torch.cat([before, before, *seen]).unfold(0, 3 * width, width)
+    for _ in range(3):
+        batch = rb.windows(range(7))
+        assert torch.equal(batch["pixels"], stacks[:-1])
+        assert torch.equal(batch["next", "pixels"], stacks[1:])
+    assert is_fused(rb)
 
 
 def test_wide_rows():

@@ -41,6 +41,8 @@ def test_the_site_links_to_its_addresses_when_they_are_known(folder, known):
     [
         ("$\\nosuchcommand$", "nosuchcommand"),
         ("```{explorer} goals\n```\n\n```{explorer} frames\n```", "only one"),
+        ("```{exercise} namesOf\n```", "There is no namesOf"),  # It is a helper of exercises.
+        ("```{explorer} every_window\n```", "There is no every_window"),  # It is a file of four.
     ],
 )
 def test_a_mistake_fails_the_build(folder, text, complaint):

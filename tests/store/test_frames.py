@@ -3,6 +3,7 @@ import pickle
 
 import ale_py
 import gymnasium
+import numpy as np
 import pytest
 import torch
 from torchrl import data as rl
@@ -315,3 +316,37 @@ def test_windowed_gives_the_environments_stacks_and_pickles(sampler, padding):
     assert "stack" in data and "stack" not in rb.storage[:]
     batch, keys = pickle.loads(pickle.dumps(rb)).sample(400), ["stack", ("next", "stack")]
     assert batch.shape == (100,) and same(batch.select(*keys), data[batch["number"]].select(*keys))
+
+
+def stacked_by_gymnasium(shape, frames, padding_type="reset"):
+    """A buffer that has recorded eight steps, and the stacks that the policy saw."""
+    rng, space = np.random.default_rng(0), gymnasium.spaces.Box(0, 255, shape, np.uint8)
+    env = gymnasium.wrappers.TransformObservation(
+        gymnasium.make("Pendulum-v1"),
+        lambda _: rng.integers(255, size=shape, dtype=np.uint8),
+        space,
+    )
+    env = gymnasium.wrappers.FrameStackObservation(env, 4, padding_type=padding_type)
+    options = {"N": 4, "in_keys": ["observation"], "unstack": True} | frames
+    env = ts.recording(env, rb := buffer(frames=ts.FrameStack(**options)))
+    seen = [env.reset(seed=0)[0], *(env.step([0.0])[0] for _ in range(8))]
+    return rb, torch.from_numpy(np.stack(seen[:-1]))
+
+
+@pytest.mark.parametrize(
+    "shape, padding_type, wrong, right, advice",
+    [
+        ((32, 32, 3), "reset", {}, {"dim": -4}, r"FrameStack\(4, dim=-4"),
+        ((4,), "reset", {"dim": -1}, {"dim": -2}, r"FrameStack\(4, dim=-2"),
+        ((20, 20), "reset", {"N": 2}, {}, r"FrameStack\(4, dim=-3"),
+        ((20, 20), "zero", {}, {"padding": "constant"}, '"constant", padding_value=0'),
+        ((20, 20), "reset", {"padding": "constant"}, {}, 'padding="same"'),
+    ],
+)
+def test_stacks_that_would_be_rebuilt_wrongly_are_refused(
+    shape, padding_type, wrong, right, advice
+):
+    with pytest.raises(ValueError, match=advice):
+        stacked_by_gymnasium(shape, wrong, padding_type)
+    rb, seen = stacked_by_gymnasium(shape, right, padding_type)
+    assert torch.equal(rb.windows(range(8))["observation"], seen)

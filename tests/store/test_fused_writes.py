@@ -1,21 +1,23 @@
 """Writes of dicts, and the fused way of writing, which must store what the general way stores."""
 
+import copy
 import time
 from concurrent.futures import ThreadPoolExecutor
-from math import inf
+from math import inf, nan
 
 import gymnasium as gym
 import numpy as np
 import pytest
 import torch
 from tensordict import TensorDict
-from torchrl.envs import RewardScaling
+from torch.utils.data import DataLoader
+from torchrl.envs import CatFrames, RewardScaling
 
 import trajsampling as ts
-from trajsampling.store.fused import WriteProgram
+from trajsampling.index import compiled
 from trajsampling.toy import environments, episodes
 
-from ..helpers import IDS, bound_at, broken, buffer, runs, saved, sequence
+from ..helpers import IDS, bound_at, broken, buffer, cartpoles, collect, runs, saved, sequence
 from ..read.test_fused import python_calls
 
 COUNTS = "step_count", ("next", "step_count")
@@ -25,8 +27,12 @@ GRID = environments([7, 3, 14, 16], [2, 9, 1, 28], [40], pixels=True)
 @pytest.fixture
 def fused(monkeypatch):
     """The programs that have stored a write, one for each write."""
-    programs, store = [], WriteProgram.store
-    monkeypatch.setattr(WriteProgram, "store", lambda self: (programs.append(self), store(self)))
+    programs = []
+
+    def in_turn(calls):
+        return compiled.in_turn([*calls, lambda: programs.append(calls)])
+
+    monkeypatch.setattr("trajsampling.store.fused.in_turn", in_turn)
     return programs
 
 
@@ -76,6 +82,139 @@ def test_both_ways_store_the_same(name, steps, form, fused):
         assert torch.equal(write(ours, form(part)), write(plain, part))
         assert_same(ours, plain)
     assert len(fused) > 8
+
+
+def stored_once(**options):
+    frames = ts.FrameStack(2, in_keys=["pixels", "depth"], store_next=False)
+    return buffer(size=33, frames=frames, **options)
+
+
+def with_depth(data):
+    data = data.clone()
+    for level in (data, data["next"]):
+        level["depth"] = level["pixels"].float() / 2
+    return data
+
+
+def assert_next_frames_are_as_written(rb, data):
+    """Each record of the toy data is known by its observation."""
+    written = {tuple(row["observation"].tolist()): row["next"] for row in data.reshape(-1)}
+    for row in rb.windows(rb.eligible_anchors()):
+        for key in ("pixels", "depth"):
+            expected = written[tuple(row["observation"].tolist())][key]
+            assert torch.equal(row["next", key][1:], expected)
+
+
+@pytest.mark.parametrize("ndim", [1, 2])
+@pytest.mark.parametrize("steps", [1, 2, 5])
+@pytest.mark.parametrize("joins", [..., ["observation"]])
+def test_both_ways_keep_the_same_next_frames(joins, steps, ndim, fused):
+    data = with_depth(environments([7, 3, 14, 36], [2, 9, 1, 48], [60], pixels=True))
+    if joins is not ...:  # The steps stay joined, though the following one shows another frame.
+        data["next", "depth"][:, ::7] += 1
+    ours, plain = (bound_at(call, stored_once(ndim=ndim, join_keys=joins)) for call in (1, inf))
+    for part in data.split(steps, 1):
+        ours.extend(part), plain.extend(part)
+        assert_same(ours, plain)
+        assert_next_frames_are_as_written(ours, data)
+    assert len(fused) >= 5
+
+
+@pytest.mark.parametrize("form", [lambda data: data, numpy_dict])
+@pytest.mark.parametrize("store_next", [True, False])
+@pytest.mark.parametrize("out_key", ["observation", "stack"])
+def test_both_ways_leave_out_the_stacks_of_an_environment(out_key, store_next, form, fused):
+    stack = CatFrames(3, dim=-1, in_keys=["observation"], out_keys=[out_key])
+    writes = collect(cartpoles(2, stack), 4, 30)
+    ours, plain = (
+        bound_at(call, buffer(size=120, frames=ts.FrameStack.like(stack, store_next=store_next)))
+        for call in (1, inf)
+    )
+    for data in writes:
+        ours.extend(form(data)), plain.extend(data)
+        assert_same(ours, plain)
+    seen, batch = torch.cat([data.reshape(-1) for data in writes]), ours.windows(range(120))
+    assert all(torch.equal(batch[key], seen[key]) for key in (out_key, ("next", out_key)))
+    assert len(fused) > 15
+
+
+def test_stacks_that_come_as_lists():
+    rb = buffer(traj_key=None, frames=ts.FrameStack(2, in_keys=["seen"], dim=-1, unstack=True))
+    for at in range(9):
+        rb.add({"seen": [max(at - 1, 0), at], "next": {"seen": [at, at + 1], "done": False}})
+    assert rb.windows([0, 8])["next", "seen"].tolist() == [[0, 1], [8, 9]]
+
+
+def test_a_next_frame_outlives_the_record_that_showed_it(fused):
+    """Step 1 arrives before step 0, and so is evicted first."""
+    late = episodes(2, pixels=True)
+    data = with_depth(torch.cat([late[[1, 0]], episodes(70, pixels=True, first_id=1)]))
+    rb = bound_at(1, stored_once())
+    for step in data[:34]:
+        rb.add(step)
+    assert runs(rb)[0] == "a0" and len(fused) > 15
+    assert torch.equal(rb.windows([1])["next", "pixels"][0, 1:], late[0]["next", "pixels"])
+
+
+def test_a_spawned_worker_gets_the_kept_frames_and_leaves_them_in_place():
+    data = with_depth(episodes(*[3] * 10, pixels=True))
+    rb = bound_at(1, stored_once(batch_size=50))
+    for step in data[:20]:
+        rb.add(step)
+    options = {"num_workers": 1, "multiprocessing_context": "spawn", "collate_fn": copy.copy}
+    (batch,) = DataLoader(rb.as_dataset(num_batches=1), batch_size=None, **options)
+    assert torch.equal(batch["next", "pixels"][:, 1:], data["next", "pixels"][batch["index"]])
+    assert not any(kept.is_shared() for kept in rb._records.boundary_frames.frames.values())
+
+
+@pytest.mark.parametrize("call", [1, inf])
+def test_a_copy_made_in_inference_mode_can_keep_more_frames(call):
+    data, rb = with_depth(episodes(*[3] * 20, pixels=True)), stored_once()
+    for step in data[:40]:
+        rb.add(step)
+    with torch.inference_mode():
+        twin = bound_at(call, copy.deepcopy(rb))
+    for step in data[40:]:
+        twin.add(step)
+    assert_next_frames_are_as_written(twin, data)
+
+
+@pytest.mark.parametrize("call", [1, inf])
+@pytest.mark.parametrize(("root", "following", "kept"), [(0.0, -0.0, 20), (nan, nan, 1)])
+def test_next_frames_are_compared_bit_by_bit(root, following, kept, call):
+    data = with_depth(episodes(20, pixels=True))
+    data["depth"][..., 0, 0], data["next", "depth"][..., 0, 0] = root, following
+    rb = bound_at(call, stored_once(join_keys=["observation"]))
+    for step in data:
+        rb.add(step)
+    newest = rb.windows(range(20))["next", "depth"][:, 1:]
+    assert torch.equal(newest.view(torch.int32), data["next", "depth"].view(torch.int32))
+    assert len(saved(rb)["spare_slots"]) == kept
+
+
+@pytest.mark.parametrize("ndim", [1, 2])
+def test_torchrls_counters_are_those_of_a_stock_buffer(ndim, fused):
+    def counters(rb):
+        storage, writer = rb.storage, rb.writer
+        return len(storage), storage._last_cursor_index, writer._cursor, writer._write_count
+
+    ours, stock = (buffer(size=33, ndim=ndim, stock=stock) for stock in (False, True))
+    for part in GRID.split(2, 1):
+        revision = ours.storage._mutation_revision
+        ours.extend(part), stock.extend(part.clone() if ndim == 2 else part.clone().reshape(-1))
+        assert counters(ours) == counters(stock)
+        assert ours.storage._last_cursor == stock.storage._last_cursor_index
+        assert ours.storage._mutation_revision == revision + 1
+    assert len(fused) > 8
+
+
+def test_an_entry_that_moves_to_another_level_is_another_kind_of_write(fused):
+    rb = buffer(traj_key=None)
+    for at in range(12):
+        rb.add(step_dict(at) | {"left": {"x": 1.0}, "right": {"y": 2.0}})
+    with pytest.raises(KeyError, match="lacks"):
+        rb.add(step_dict(12) | {"left": {"x": 1.0, "y": 2.0}, "right": {}})
+    assert len(rb) == 12 and fused
 
 
 def warm(**options):
@@ -283,6 +422,8 @@ def test_other_forms_of_a_dict():
         ("add", step_dict(0) | {("next", "done"): True}, KeyError, "Give each entry once"),
         ("add", step_dict(0) | {3: 1}, TypeError, "must be a string"),
         ("add", step_dict(0, reward=1e39), ValueError, "too large"),
+        ("add", step_dict(0) | {"index": 7}, KeyError, "another name"),
+        ("add", shaped((2,), (), (4,)) | {"pair": (np.ones(2),) * 2}, TypeError, "Tuple space"),
         ("add", (1, 2), TypeError, "TensorDict or a dict"),
     ],
 )

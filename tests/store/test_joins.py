@@ -391,6 +391,25 @@ def test_rows_whose_values_repeat_are_not_joined_by_chance():
     assert lengths(buffer(*stream, size=800, traj_key=None)) == true_lengths(stream)
 
 
+def test_two_writers_of_one_row_need_sources_if_their_values_repeat():
+    def walk(cells, *, numbered):
+        """Twelve steps back and forth between two cells."""
+        seen = torch.tensor(cells).repeat(7)[:13, None].float()
+        data = episodes(12, finished=False).update({"observation": seen[:-1], NEXT: seen[1:]})
+        return data.exclude(IDS, *([] if numbered else COUNTS))
+
+    def in_turns(sources, **options):
+        rb, first, second = buffer(traj_key=None), walk([0, 1], **options), walk([2, 3], **options)
+        for data, source in zip([first[:6], second, first[6:]], sources, strict=True):
+            rb.extend(data, source=source)
+        return sorted(lengths(rb))
+
+    assert in_turns("aba", numbered=True) == in_turns("aba", numbered=False) == [12, 12]
+    assert in_turns([None] * 3, numbered=False) == [6, 6, 12]
+    with pytest.raises(ValueError, match="stored twice"):
+        in_turns([None] * 3, numbered=True)
+
+
 def time_major(data):
     return data.transpose(0, 1).reshape(-1)
 
@@ -615,3 +634,148 @@ def test_audit_names_autoreset_rows(name):
     report = ts.audit(kept, batch_size=9)
     assert report.autoresets == resets >= 4 and f"autoresets:   {resets} records" in str(report)
     assert "autoresets" not in str(ts.audit(skipped, batch_size=9))
+
+
+# Records that must not pass for a step 0
+
+
+@pytest.mark.parametrize("single_steps", [False, True])
+@pytest.mark.parametrize(
+    "traj_key, options", [(IDS, {}), (IDS, {"set_truncated": True}), (None, {})]
+)
+def test_stacks_stay_exact_when_the_buffer_is_emptied_after_each_rollout(
+    traj_key, options, single_steps
+):
+    stack = CatFrames(3, dim=-1, in_keys=["observation"])
+    rb, inside_an_episode = buffer(traj_key=traj_key, frames=ts.FrameStack.like(stack)), 0
+    for data in collect(cartpoles(2, stack), 30, 8, **options):
+        rb.empty()
+        for step in data.unbind(1) if single_steps else ():
+            rb.add(step)
+        if not single_steps:
+            rb.extend(data)
+        seen = (data.transpose(0, 1) if single_steps else data).reshape(-1)["observation"]
+        anchors = rb.eligible_anchors()
+        assert torch.equal(rb.windows(anchors)["observation"], seen[anchors])
+        assert len(anchors) >= 30 - 2 * 2  # Each row lacks the history of two steps at most.
+        inside_an_episode += len(anchors) < 30
+    assert inside_an_episode >= 5
+
+
+@pytest.mark.parametrize("traj_key", [IDS, None])
+def test_after_empty_an_id_is_free_and_its_episode_may_still_go_on(traj_key, tmp_path):
+    first, other = as_id_0(6, 0), as_id_0(2, 1, finished=True)
+    rb = buffer(first[:3], traj_key=traj_key)
+    rb.empty(), rb.empty()
+    rb = reloaded(rb, tmp_path, traj_key=traj_key)
+    rb.extend(other), rb.extend(first[3:])
+    assert spelled(every_window(rb)) == ["(b0) b0", "b0 b1", "a3 a4", "a4 a5"]
+
+
+def test_after_empty_the_steps_that_the_buffer_counts_go_on():
+    data = episodes(9, first_id=1)
+    rb = buffer(episodes(3), data[:3].exclude(*COUNTS))
+    rb.empty(), rb.extend(data[3:].exclude(*COUNTS))
+    assert rb["step_count"].flatten().tolist() == [3, 4, 5, 6, 7, 8]
+
+
+@pytest.mark.parametrize("traj_key", [IDS, None])
+def test_empty_does_not_forget_that_the_data_chains(traj_key):
+    rb, data = buffer(as_id_0(9, 0, finished=True), traj_key=traj_key), as_id_0(3, 1)
+    rb.empty(), rb.add(data[0]), rb.empty(), rb.extend(data[1:])
+    assert spelled(every_window(rb)) == ["b1 b2"]
+
+
+@pytest.mark.parametrize("how", ["other ids", "a write to the storage"])
+def test_a_missing_past_stays_missing_when_the_records_are_labelled_again(how):
+    data = as_id_0(7, 0)
+    rb = buffer(data[:3])
+    rb.empty(), rb.extend(data[3:6])
+    if how == "other ids":
+        rb.set_(IDS, torch.full((3,), 10))
+    else:
+        rb.storage.set(3, data[6])
+    assert spelled(every_window(rb))[:2] == ["a3 a4", "a4 a5"]
+
+
+def test_an_edit_of_flags_does_not_forget_a_dropped_episode():
+    data = as_id_0(5, 0)
+    rb = buffer(data[:3])
+    rb.drop_episodes([0]), rb.set_(("next", "done"), data["next", "done"][:3]), rb.extend(data[3:])
+    assert spelled(every_window(rb)) == ["a3 a4"]
+
+
+def test_a_record_that_is_copied_to_another_slot_is_no_step_0():
+    rb = buffer(episodes(3, 3).exclude(*COUNTS))
+    rb[5] = rb[1].clone()
+    assert spelled(every_window(rb)) == ["(a0) a0", "a0 a1", "a1 a2", "(b0) b0", "b0 b1"]
+    rb[5] = episodes(1, first_id=2).exclude(*COUNTS)[0]  # A new id starts a trajectory.
+    assert spelled(every_window(rb))[-1] == "(c0) c0"
+
+
+def test_after_empty_numbered_steps_may_arrive_in_any_order_again():
+    data = episodes(12)
+    rb = buffer(data[:6])
+    rb.empty(), rb.extend(data[6:]), rb.extend(data[:6])
+    assert rb.episodes()["whole"].tolist() == [True]
+
+
+def test_empty_frees_the_slots_of_a_dropped_episode():
+    rb = buffer(as_id_0(2, 0, finished=True), as_id_0(3, 1))
+    rb.drop_episodes([0]), rb.empty(), rb.extend(as_id_0(5, 1)[3:])
+    assert len(rb) == 2 and spelled(every_window(rb)) == ["b3 b4"]
+
+
+def test_after_empty_a_row_whose_values_repeat_goes_on():
+    rb, cut_short = buffer(size=800, traj_key=None), 0
+    stream = frozen_lakes(10)
+    rb.extend(stream[0])
+    for before, data in zip(stream, stream[1:], strict=False):
+        rb.empty(), rb.extend(data)
+        starts = rb.view(sample_unit=PAST).eligible_anchors()
+        ended = before["next", "done"][:, -1, 0].tolist()
+        assert [slot in starts for slot in (0, 10, 20, 30)] == ended
+        cut_short += ended.count(False)
+    assert cut_short > 9
+
+
+def without_ids(*lengths):
+    return episodes(*lengths).exclude("collector", *COUNTS)
+
+
+def test_without_ids_a_record_with_the_same_observations_keeps_its_place():
+    rb = buffer(without_ids(3, 3), traj_key=None)
+    before = spelled(every_window(rb))
+    rb[4] = rb[4].clone()
+    rb[[2, 1, 3]] = rb[[2, 1, 3]].clone().set("action", torch.tensor([7, 8, 9]))
+    assert spelled(every_window(rb)) == before and rb["action"][1:4].tolist() == [8, 7, 9]
+
+
+def test_without_ids_an_assignment_can_finish_the_newest_episode():
+    data = without_ids(3, 2)
+    rb = buffer(data[:3].clone().set(("next", "done"), torch.zeros(3, 1).bool()), traj_key=None)
+    rb[2] = data[2]
+    rb.extend(data[3:])
+    assert rb.episodes()["whole"].tolist() == [True, True]
+
+
+def test_without_ids_an_assigned_record_is_a_step_0_only_after_an_end_in_the_slot_before():
+    rb, new = buffer(without_ids(8), traj_key=None), without_ids(1, 2, 3)
+    rb[0] = new[1]
+    rb[[2, 4]] = new[[0, 4]]
+    assert spelled(every_window(rb)) == ["a5 a6", "a6 a7"]
+    rb[5:] = new[:3]
+    assert spelled(every_window(rb)) == ["(b0) b0", "b0 b1"]
+
+
+def test_without_ids_or_next_observations_two_assignments_are_not_joined():
+    data = without_ids(6, 6).exclude(NEXT)
+    rb = buffer(data[:6], traj_key=None)
+    rb[1], rb[4] = data[7], data[9]
+    assert runs(rb) == ["a0", "a2 a3", "a5", "b1", "b3"]
+
+
+def test_a_stored_record_that_lacks_its_next_frame_is_refused_with_the_fix():
+    rb = buffer(episodes(3, pixels=True), frames=ts.FrameStack(2, store_next=False))
+    with pytest.raises(KeyError, match="store_next=False.*set_at_"):
+        rb[1] = rb[1].clone()

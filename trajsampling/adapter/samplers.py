@@ -24,6 +24,20 @@ def exponent_and_floor(sampler: PrioritizedSampler) -> tuple[float, float]:
     return sampler.alpha, sampler._eps
 
 
+def forget_highest_priority(sampler: Sampler) -> None:
+    """TorchRL's ``loads`` fails on a sampler that has the highest priority of an earlier load."""
+    if isinstance(sampler, PrioritizedSampler):
+        sampler._max_priority = None
+
+
+def start_afresh(sampler: Sampler) -> None:
+    sampler._empty()
+
+
+def draw_from(sampler: Sampler, generator: torch.Generator | None) -> None:
+    sampler._rng = generator
+
+
 def limit_prefetch(sampler: Sampler, batches: int) -> None:
     sampler._remaining_batches = batches
 

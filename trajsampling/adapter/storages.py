@@ -7,19 +7,27 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from itertools import chain
 from multiprocessing.sharedctypes import RawValue, Synchronized
-from operator import attrgetter
+from operator import attrgetter, is_
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from tensordict import LazyStackedTensorDict, NestedKey, TensorDict, TensorDictBase, is_non_tensor
+from tensordict import (
+    LazyStackedTensorDict,
+    NestedKey,
+    TensorDict,
+    TensorDictBase,
+    is_non_tensor,
+    unravel_key,
+)
 from torch import Tensor
 from torchrl.data import RoundRobinWriter, TensorStorage
 
+from ..index.arrays import Array
 from .moves import share_for_good
 
-_NESTED = (dict, TensorDict)
+_NESTED, _ARRAY = (dict, TensorDict), np.ndarray
 
 
 def assemble(
@@ -96,25 +104,44 @@ def leaves(
     return found
 
 
-def unpack(data: Any) -> tuple[tuple[Any, ...], list[Any]]:
+def unpack(data: Any) -> tuple[list[Any], list[Any]]:
     """A write's schema, and its leaves in the same order, whether it is a dict or a TensorDict.
 
-    The schema has each leaf's prefix, name, type, dtype and shape; and last, the batch's shape.
+    The schema is a flat list, which is quick to make and to compare. First comes the batch's shape.
+    Then come each entry's name, type, dtype and shape, level by level. Four Nones end a level.
     """
-    schema: list[Any] = []
-    values, levels = [], [((), data)] if type(data) in _NESTED else list[Any]()
-    for prefix, level in levels:
+    values: list[Any] = []
+    schema: list[Any] = [
+        type(data) is TensorDict and (data._batch_size, *(data._td_dim_names or ()))
+    ]
+    levels: list[Any] = [data] if type(data) in _NESTED else []
+    for level in levels:
         for name, value in (level if type(level) is dict else level._tensordict).items():
-            if (kind := type(value)) in _NESTED:
-                levels.append(((*prefix, name), value))
+            if (kind := type(value)) is _ARRAY or (kind is Tensor and value.is_cpu):
+                schema += name, kind, value.dtype, value.shape
+            elif kind is dict or kind is TensorDict:
+                schema += name, dict, None, ()
+                levels.append(value)
                 continue
-            if kind is np.ndarray or (kind is Tensor and value.is_cpu):
-                schema.append((prefix, name, kind, value.dtype, value.shape))
             else:
-                schema.append((prefix, name, kind, None, ()))
+                schema += name, kind, None, ()
             values.append(value)
-    schema.append(type(data) is TensorDict and (data._batch_size, *(data._td_dim_names or ())))
-    return tuple(schema), values
+        schema += None, None, None, None  # The level ends here.
+    return schema, values
+
+
+def leaves_in(schema: list[Any]) -> dict[NestedKey, tuple[type, Any, tuple[int, ...]]]:
+    """Each leaf's type, dtype and shape, by its full key."""
+    found, prefixes = {}, list[tuple[Any, ...]]([()])
+    for at in range(1, len(schema), 4):
+        name, kind, dtype, shape = schema[at : at + 4]
+        if kind is None:
+            prefixes.pop(0)
+        elif kind is dict:
+            prefixes.append((*prefixes[0], name))
+        else:
+            found[unravel_key((*prefixes[0], name))] = kind, dtype, shape
+    return found
 
 
 def _check_alike(stack: LazyStackedTensorDict, prefix: tuple[str, ...]) -> None:
@@ -158,17 +185,22 @@ class Watch:
         self._storage, self._contents = storage, storage._storage
         buffers_of(storage)  # TorchRL makes the list of them at first use.
         levels = [self._contents, *self._contents.values(True)]
-        self._levels = [level._tensordict for level in levels if type(level) is TensorDict]
-        self._values = [*chain(*map(dict.values, self._levels))]  # So their ids stay taken.
+        # These are live views of the levels' dicts. A None ends both lists, so that the comparison
+        # in quiet() fails if an entry is added or removed.
+        self._levels: list[Any] = [
+            level._tensordict.values() for level in levels if type(level) is TensorDict
+        ]
+        self._values = [*chain(*self._levels)]
         self._tensors = [value for value in self._values if isinstance(value, Tensor)]
         # Lazy stacks and non-tensor entries can change in ways that this would not see.
-        self._plain = len(self._levels) + len(self._tensors) == len(self._values) + 1
-        self._plain = self._plain and not storage._compilable
+        plain = len(self._levels) + len(self._tensors) == len(self._values) + 1
+        self._revision = None
+        if plain and not storage._compilable:
+            self._revision = storage._mutation_revision_value._obj
+        self._levels.append([None])
+        self._values.append(None)
         self._labels = [label for label in labels if not label.is_inference()]
-        self._ids, self._addresses = (
-            [*map(id, self._values)],
-            [*map(Tensor.data_ptr, self._tensors)],
-        )
+        self._addresses = [*map(_address, self._tensors)]
         self._edits = [*map(_version, self._labels)]
 
     def labels_edited(self) -> bool:
@@ -183,17 +215,17 @@ class Watch:
         """Whether it is at this revision, has one buffer, and no tensor was moved or replaced."""
         storage = self._storage
         return (
-            self._plain
-            and storage._mutation_revision_value._obj.value == revision
+            self._revision is not None
+            and self._revision.value == revision
             and storage._storage is self._contents
             and len(storage._attached_entities_list) == 1
             and [*map(_version, self._labels)] == self._edits
-            and [*map(id, chain(*map(dict.values, self._levels)))] == self._ids
-            and [*map(Tensor.data_ptr, self._tensors)] == self._addresses
+            and all(map(is_, chain(*self._levels), self._values))
+            and [*map(_address, self._tensors)] == self._addresses
         )
 
 
-_version = attrgetter("_version")
+_version, _address = attrgetter("_version"), Tensor.data_ptr
 
 
 def edits_in_place(leaf: Tensor) -> int:
@@ -312,6 +344,29 @@ def note_write(storage: TensorStorage, length: int, newest: int | None) -> int:
         storage._set_last_cursor(newest)
     storage._bump_mutation_revision()
     return revision(storage)
+
+
+def counters(storage: TensorStorage, writer: RoundRobinWriter) -> list[Array] | None:
+    """Writable views of TorchRL's counters, for the last kernel of a fused write.
+
+    They are the storage's length, newest row and revision, and the writer's cursor and count. A
+    storage or writer that is ``compilable`` has no such memory, and then the result is ``None``.
+    """
+    if storage._compilable or writer._compilable:
+        return None
+    shared = [
+        storage._len_value,
+        storage._last_cursor_index_value,
+        storage._mutation_revision_value,
+    ]
+    shared += writer._cursor_value, writer._write_count_value
+    return [np.frombuffer(value._obj, f"i{ctypes.sizeof(value._obj)}") for value in shared]
+
+
+def copy_newest_row(storage: TensorStorage) -> None:
+    """TorchRL keeps the newest row twice. A kernel can set only the one that processes share."""
+    if not storage._compilable:
+        storage._last_cursor = storage._last_cursor_index_value._obj.value
 
 
 def buffers_of(storage: TensorStorage) -> list[Any]:

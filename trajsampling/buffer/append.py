@@ -1,6 +1,5 @@
 """A write at the ring's head, from top to bottom: in the fused way or the general one."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,7 +9,7 @@ from torchrl.data import ImmutableDatasetWriter, PrioritizedSampler
 
 from ..adapter import buffers, storages
 from ..index.arrays import Array
-from ..index.state import HEAD
+from ..index.labels import NO_INTS
 from ..store import write
 from ..store.dicts import as_tensordict
 from ..store.fused import WriteProgram, cache_key
@@ -33,6 +32,11 @@ class Call(NamedTuple):
 ADD, EXTEND = Call(is_add=True, timed=False), Call(is_add=False, timed=True)
 
 
+def _shaped(slots: Array, unbatched: bool) -> Array:
+    """A single record without a batch dimension gets an index without one."""
+    return slots.reshape(()) if unbatched and len(slots) == 1 else slots
+
+
 class Appender:
     """Writes records, and tells TorchRL's writer and samplers of them."""
 
@@ -44,29 +48,34 @@ class Appender:
     def append(self, buffer: Any, data: Any, source: Any, call: Call) -> torch.Tensor:
         """Write a TensorDict or a dict, after any inverse transforms. Returns its index."""
         schema, values = storages.unpack(data)
-        kind, index = (schema, call, source is None, buffer.priority_key), None
+        kind, index = (call, source is None, buffer.priority_key, *schema), None
 
         # The fused way, if a program has been bound to this kind of write and accepts this one.
         # The lookup needs the locks, because another thread may be replacing the programs.
         if self.programs:
-            records, programs = self.records, self.programs
+            records = self.records
             writing_threads, writing_processes, threads, processes = buffer._write_locks()
             with writing_threads, writing_processes, threads, processes:
-                program, unbatched = programs.get(kind) or (None, False)
+                program, slots = self.programs.get(kind) or (None, NO_INTS)
                 # sync() is true if the index needed no repair.
-                if program and sync(records) and cache_key(records) == programs.cache_key:
-                    if program.try_label(values, source):
-                        in_order = program.in_order.copy()
-                        index = self._store(buffer, program.store, in_order, call, unbatched)
+                if program and sync(records) and program.stage(values, source):
+                    notify = partial(self._notify, buffer, slots, call)
+                    index = write.store_then_notify(records, program.run, notify)
 
         if index is None:
-            index = self._append_generally(buffer, data, source, call, kind)
+            index = self._append_generally(buffer, data, source, call, kind, schema)
         if buffer._sampling is None:  # Only TorchRL's samplers wait to be woken.
             buffer._wake_waiters()
         return index
 
     def _append_generally(
-        self, buffer: Any, data: Any, source: Any, call: Call, kind: tuple[Any, ...]
+        self,
+        buffer: Any,
+        data: Any,
+        source: Any,
+        call: Call,
+        kind: tuple[Any, ...],
+        schema: list[Any],
     ) -> torch.Tensor:
         # Check.
         records, key = self.records, buffer.priority_key
@@ -98,69 +107,55 @@ class Appender:
         calls_override = written_priorities is not None and "update_priority" in self._overridden
         priorities_to_store = None if calls_override else written_priorities
 
-        # write.write gives each record its trajectory and step (label), copies the tensors (store),
-        # and then lets samplers see the records (commit).
         writing_threads, writing_processes, threads, processes = buffer._write_locks()
         with writing_threads, writing_processes, threads, processes:
             undisturbed = sync(records)
-            slots, in_order, span = write.next_slots(records, incoming)
-            store = partial(write.write, records, incoming, slots, priorities_to_store, span=span)
-            for_sampler = None
-            if torchrl_prioritized and priorities_to_store is not None:
-                for_sampler = slots, priorities_to_store
-            index = self._store(buffer, store, in_order, call, unbatched, for_sampler)
+            slots, index = self.store(buffer, incoming, priorities_to_store, call, unbatched)
             if undisturbed and written_priorities is None:
                 self.programs.renew(cache_key(records))
-                program = partial(WriteProgram, records, kind[0], rows, count, key)
-                self.programs.offer(kind, lambda: (program(), unbatched))
+                make = partial(WriteProgram, records, self.writer, schema, rows, count, key)
+                self.programs.offer(kind, lambda: (one := make(), _shaped(one.in_order, unbatched)))
         if calls_override:
             buffer.update_priority(
                 records.torchrl_index(slots), torch.as_tensor(written_priorities)
             )
         return index
 
-    def append_labelled(self, buffer: Any, incoming: Incoming, given: Array | None) -> Array:
-        """Write records that bring their labels, with these priorities. The caller has the locks.
-
-        Returns their slots.
-        """
-        slots, in_order, span = write.next_slots(self.records, incoming)
-        store = partial(write.write, self.records, incoming, slots, given, span=span)
-        theirs = given is not None and isinstance(self.sampler, PrioritizedSampler)
-        self._store(buffer, store, in_order, EXTEND, False, (slots, given) if theirs else None)
-        return slots
-
-    def _store(
+    def store(
         self,
         buffer: Any,
-        store: Callable[[], None],
-        in_order: Array,
-        call: Call,
-        unbatched: bool,
-        for_sampler: tuple[Array, Any] | None = None,
-    ) -> torch.Tensor:
-        """Call ``store``, tell the writer and the samplers, and return the records' index.
+        incoming: Incoming,
+        given_priorities: Array | None,
+        call: Call = EXTEND,
+        unbatched: bool = False,
+    ) -> tuple[Array, torch.Tensor]:
+        """Write records in the general way. The caller has the locks.
 
-        ``in_order`` lists the written slots in the storage's order, which for a 2-D storage is not
-        the data's order. With ``unbatched``, the index has no batch dimension.
-        ``for_sampler`` is slots and priorities for TorchRL's prioritized sampler.
+        Returns their slots in the data's order, and their index. The index is in the storage's
+        order, which for a 2-D storage is not the data's.
         """
-        records, sampler, written = self.records, self.sampler, buffers.written(self.writer)
+        records, written = self.records, buffers.written(self.writer)
+        slots, in_order, span = write.next_slots(records, incoming)
+
+        # write.write gives each record its trajectory and step (label), copies the tensors (store),
+        # and then lets samplers see the records (commit).
+        store = partial(write.write, records, incoming, slots, given_priorities, span=span)
 
         def notify() -> torch.Tensor:
-            width, head = records.columns.width, records.index.state.counters.item(HEAD)
-            buffers.advance(self.writer, head // width, written + len(in_order) // width)
-            if unbatched and len(in_order) == 1 and records.columns.ndim == 1:
-                index = self.announce(buffer, in_order.reshape(()))
-            else:
-                index = self.announce(buffer, in_order)
-                index = index[0] if unbatched and len(in_order) == 1 else index
-            (sampler.add if call.is_add else sampler.extend)(index)
-            if for_sampler:
-                priorities.update_torchrl_sampler(records, sampler, *for_sampler)
+            width = records.columns.width
+            buffers.advance(self.writer, records.index.head // width, written + len(slots) // width)
+            index = self._notify(buffer, _shaped(in_order, unbatched), call)
+            if given_priorities is not None and isinstance(self.sampler, PrioritizedSampler):
+                priorities.update_torchrl_sampler(records, self.sampler, slots, given_priorities)
             return index
 
-        return write.store_then_notify(records, store, notify)
+        return slots, write.store_then_notify(records, store, notify)
+
+    def _notify(self, buffer: Any, in_order: Array, call: Call) -> torch.Tensor:
+        storages.copy_newest_row(self.records.storage)
+        index = self.announce(buffer, in_order.copy())
+        (self.sampler.add if call.is_add else self.sampler.extend)(index)
+        return index
 
     def announce(self, buffer: Any, slots: Array) -> torch.Tensor:
         """Tell every buffer on the storage that these slots hold new records."""

@@ -65,7 +65,7 @@ def copy_records(buffer: Any, other: Any, source: Any, with_priorities: bool) ->
             incoming.copier, incoming.origins = copier, part
             incoming.single_frames = theirs.frames is not None
             priorities = _priorities(other, part) if with_priorities else None
-            slots = buffer._appender.append_labelled(buffer, incoming, priorities)
+            slots, _ = buffer._appender.store(buffer, incoming, priorities)
             copier.finish(ours.index, part, slots)
             written.append(slots.reshape(width, -1).T.ravel())
 

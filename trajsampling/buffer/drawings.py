@@ -22,7 +22,7 @@ Transformed = list[tuple[str, tuple[NestedKey, ...]]]
 
 
 def _describe(sampling: Sampling, transforms: Transformed) -> Drawing:
-    records, sampler, unit = sampling.records, sampling.sampler, sampling.unit
+    records, sampler, unit = sampling.records, sampling.sampler, sampling.unit_in_use
     stored, rebuilt = records.columns.keys, dict[NestedKey, str]()
     for name, keys in transforms:
         rebuilt |= dict.fromkeys(named(keys, stored, strict=False), name)
@@ -44,7 +44,7 @@ def stamp(sampling: Sampling, transforms: Transformed) -> int:
     records = sampling.records
     if not records.allocated:  # No batch can be drawn.
         return 0
-    settings = sampling.cache_key(), transforms
+    settings = sampling.cache_key(), sampling.unit_in_use._fields, transforms
     if sampling.last_drawing is None or sampling.last_drawing[0] != settings:
         drawing = _describe(sampling, transforms)
         sampling.last_drawing = settings, drawing.number(), drawing

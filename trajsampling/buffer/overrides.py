@@ -2,18 +2,20 @@
 
 from typing import Any
 
+from .._checks import is_ours, package_of
 from ..adapter.buffers import UNCALLED_HOOKS
 from ..samplers.base import AnchorSampler
 from ..samplers.prioritized import PrioritizedSampler
 
-_OURS_OR_TORCHRLS = ("torchrl", __name__.partition(".")[0])
+
+def _is_ours_or_torchrls(defined: Any) -> bool:
+    return is_ours(defined) or package_of(defined) == "torchrl"
 
 
 def overrides(part: Any, name: str) -> bool:
     owner = next((kind for kind in type(part).__mro__ if name in vars(kind)), None)
     # Ray copies every inherited method into its own subclass, so the method's module counts.
-    homes = [getattr(one, "__module__", "") for one in (owner, getattr(owner, name, None))]
-    inherited = any(home.partition(".")[0] in _OURS_OR_TORCHRLS for home in homes)
+    inherited = _is_ours_or_torchrls(owner) or _is_ours_or_torchrls(getattr(owner, name, None))
     return name in vars(part) or not (owner is None or inherited)
 
 
@@ -52,7 +54,7 @@ class Fixed:
         return self if buffer is None else vars(buffer)[self.name]
 
     def __set__(self, buffer: Any, value: Any) -> None:
-        if type(buffer).__module__.partition(".")[0] in _OURS_OR_TORCHRLS:
+        if _is_ours_or_torchrls(type(buffer)):
             raise AttributeError(
                 f"{self.name} is fixed when a buffer is built. Build another on the same storage, "
                 "or a view."

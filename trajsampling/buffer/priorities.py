@@ -150,10 +150,11 @@ def hand_over(records: Records, old: Any, new: Any) -> None:
             index.prioritize()
             set_priorities(index.state, slots, from_masses(masses, *exponent_and_floor(old)))
         vars(old)["_served"] = records.token
-    if isinstance(new, PrioritizedSampler) and index.prioritized:
-        returning = vars(new).get("_served") == records.token
+    if isinstance(new, PrioritizedSampler):
+        returning = index.prioritized and vars(new).get("_served") == records.token
         if returning or not priority_masses(new, torch.from_numpy(slots)).any():
-            update_torchrl_sampler(records, new, slots, index.state.priorities[slots])
+            values = index.state.priorities[slots] if index.prioritized else np.ones(len(slots))
+            update_torchrl_sampler(records, new, slots, values)
 
 
 def update_torchrl_sampler(records: Records, sampler: Any, slots: Array, values: Array) -> None:

@@ -11,6 +11,7 @@ import torch
 from tensordict import NestedKey, TensorDict, TensorDictBase, unravel_key
 
 from .. import _checks
+from ..adapter.samplers import draw_from
 from ..adapter.storages import entry, picked
 from ..index.arrays import Array
 from ..index.priorities import set_priorities
@@ -24,6 +25,7 @@ from ..store.write import patch
 from ..units.eligible import EMPTY
 from . import drawings, priorities, queries, write_back
 from .setup import BufferSetup, check_whole
+from .stock_samplers import StockAnchorSampler
 from .write_back import KeysToWrite
 
 _INFO = "index anchor_index index_generation validity_mask learning_mask priority_weight".split()
@@ -53,12 +55,12 @@ class BufferReader(BufferSetup):
             _checks.integer("batch_size", batch_size, 1)
         kwargs.pop("include_info", None)
         if self._prefetches:
-            self._refresh(self._sampling)
+            self._refresh()
         return self._sample_as_is(batch_size, return_info, **kwargs)
 
-    def _refresh(self, sampling: Sampling) -> dict[Any, Any] | None:
+    def _refresh(self) -> dict[Any, Any] | None:
         """Drop prefetched batches that are out of date. Returns the info of the next one."""
-        if sampling.edits != self._edits_seen:
+        if self._edits() != self._edits_seen:
             with self._without_prefetched():
                 pass
         return self._next_prefetched()
@@ -72,7 +74,11 @@ class BufferReader(BufferSetup):
                 "A DataLoader's worker cannot see the non-tensor entries of later writes. Encode "
                 "them as tensors, or write only between passes, with persistent_workers=False."
             )
-        batch = self._sampling.sample(batch_size, self._generator(), self._stamp())
+        generator = self._generator()
+        if type(self._sampling.sampler) is StockAnchorSampler:
+            # TorchRL gives its sampler the generator only in set_rng, so not in a view or later.
+            draw_from(self.sampler, generator)
+        batch = self._sampling.sample(batch_size, generator, self._stamp)
         info = picked(batch, _INFO)
         if epochs := self._sampling.sampler._epochs:
             info["epoch"] = epochs.number
@@ -132,7 +138,9 @@ class BufferReader(BufferSetup):
         """The batch on these anchors, in order. One that is not eligible is refused.
 
         ``anchors`` is like :meth:`eligible_anchors`. Nothing is drawn, so the batch has no
-        ``priority_weight`` and no epoch moves on. Fields and transforms apply.
+        ``priority_weight`` and no epoch moves on. Fields and transforms apply. The random generator
+        moves on only for a :class:`Goal`, or a unit or field of your own. Otherwise, looking at
+        windows does not change what a seeded run samples.
 
         >>> unit = ts.Sequence(2, layout="batch_time")
         >>> rb = ts.ReplayBuffer(storage=LazyTensorStorage(9), sample_unit=unit)
@@ -154,7 +162,7 @@ class BufferReader(BufferSetup):
                     'batch, pass batch["anchor_index"][:, 0].'
                 )
             slots, sampling = records.slots(anchors).ravel(), self._indexed()
-            batch = sampling.sample(self.batch_size, self._generator(), self._stamp(), slots)
+            batch = sampling.sample(self.batch_size, self._generator(), self._stamp, slots)
         return self._finished(batch, picked(batch, _INFO))[0]
 
     def write_back(self, batch: TensorDictBase, keys: KeysToWrite) -> None:
@@ -206,26 +214,22 @@ class BufferReader(BufferSetup):
 
     def __iter__(self) -> Iterator[Any]:
         self._ensure_ready()
-        if (
-            not (sampling := self._sampling)
-            or not sampling.sampler._epochs
-            or self.batch_size is None
-        ):
-            yield from super().__iter__()
-            return
-        while True:
+        info = None
+        # The loop's body may assign a unit or set another sampler, so look at them each time.
+        while (sampling := self._sampling) and sampling.sampler._epochs and self.batch_size:
+            if info is not None and not self._epoch_goes_on(sampling, info["epoch"]):
+                return
             batch, info = self.sample(return_info=True)
             yield batch
-            # Asked only now, since the rest of the epoch may have been evicted in the meantime.
-            if (queued := self._refresh(sampling)) is None:
-                with self._current():
-                    more = sampling.sampler._epochs.continues(
-                        sampling.sampler, *sampling.eligible_and_count(self.batch_size)
-                    )
-            else:
-                more = queued["epoch"] == info["epoch"]
-            if not more:
-                return
+        yield from super().__iter__()
+
+    def _epoch_goes_on(self, sampling: Sampling, number: int) -> bool:
+        """This is asked as late as possible, since the rest of the epoch may have been evicted."""
+        if (queued := self._refresh()) is not None:
+            return queued["epoch"] == number
+        with self._current():
+            eligible, count = sampling.eligible_and_count(self.batch_size)
+            return sampling.sampler._epochs.continues(sampling.sampler, eligible, count)
 
     def episodes(self) -> TensorDict:
         """One row for each stored trajectory, oldest first. This reads all rewards.

@@ -307,13 +307,21 @@ class ReplayBuffer(BufferReader):
         with self._changing() as records:
             if np.size(index := as_array(index)):
                 edits.drop_trajectories(records, records.slots(index).ravel())
+        self._drop_prefetched_of_storage(own=True)
+
+    def _drop_prefetched_of_storage(self, *, own: bool) -> None:
+        """Any buffer on the storage may have prefetched records that are gone now."""
         for buffer in list(storages.buffers_of(self.storage)):
-            if isinstance(buffer, BufferReader):
-                with buffer._without_prefetched():  # Those batches may hold the dropped records.
+            if isinstance(buffer, BufferReader) and (own or buffer is not self):
+                with buffer._without_prefetched():
                     pass
 
     def empty(self, empty_write_count: bool = True) -> None:
-        """Drop all records, all memory of ids, and any prefetched batches."""
+        """Drop all records and any prefetched batches, and free all ids for new trajectories.
+
+        A record that continues an episode from before this call is not taken for a step 0, if its
+        step number, ``is_init`` or observations show that.
+        """
         empty = super().empty
         self._ensure_ready()
         self._records.check_writable()
@@ -323,13 +331,12 @@ class ReplayBuffer(BufferReader):
             for records in (self._records, *self._records.siblings()):
                 records.index.loading = False
             sync(self._records)
-            self._replacements += 1
-            if self._sampling:
-                self._sampling.sampler.reset()
+            self._reset_samplers(own=True)
 
         self._wait_for_save()
         with self._dropping_prefetched(), self._all_locked(), self._lock_held():
             write.retry_then_raise(change)
+        self._drop_prefetched_of_storage(own=False)
 
     # Saving
 
@@ -360,11 +367,12 @@ class ReplayBuffer(BufferReader):
         with self._paused() as failed_prefetches:
             loading.install(self, checkpoint, stock_load)
             self._note_edits()
-            self._replacements += 1
+            self._reset_samplers(own=False)  # The checkpoint has set this buffer's sampler.
             loading.finish(self._records)
             self._claim_prefetched()
             self._wake_waiters()
             failed_prefetches.clear()
+        self._drop_prefetched_of_storage(own=False)
 
     def __getstate__(self) -> dict[str, Any]:
         if get_spawning_popen():  # The new process shares the records, and needs no copy.

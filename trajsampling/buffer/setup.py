@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
+from weakref import WeakSet
 
 from tensordict import NestedKey
 from torchrl.data import ImmutableDatasetWriter, RoundRobinWriter
@@ -13,8 +15,10 @@ from torchrl.data.replay_buffers import samplers as torchrl
 from .. import _checks
 from ..adapter import buffers
 from ..adapter.locks import Locks
+from ..adapter.samplers import start_afresh
 from ..read.sampling import Sampling
 from ..read.where import check_where
+from ..samplers.base import AnchorSampler
 from ..store.frames import FrameStack
 from ..store.keys import Keys
 from ..store.records import Records
@@ -54,7 +58,6 @@ class BufferSetup(buffers.BufferBase):
     _given_unit: WindowUnit | None
     _where: NestedKey | None = None
     _batch_keys: tuple[NestedKey, ...] | None = None
-    _replacements = 0  # how often all records were replaced, which views follow
     _records: Records
     _sampling: Sampling | None  # None leaves sampling to TorchRL
     _forked_at: int | None = None  # in a DataLoader's worker: the index's version at its start
@@ -87,12 +90,17 @@ class BufferSetup(buffers.BufferBase):
         if records is None or records.storage is not storage:
             records = Records(storage, self._keys, self._frames)
             records.token = known.token if known else records.token
+            if known and known.index.prioritized:  # A view may be the one that needs priorities.
+                records.prioritize()
         if self.dim_extend != storage.ndim - 1:
             raise ValueError(
                 "Leave dim_extend out, and keep ndim: time is a write's last dimension."
             )
         narrowed = self._frames is not None or self._where is not None
         anchors = as_anchor_sampler(sampler, unit=unit is not None, narrowed=narrowed)
+        if anchors and anchors._epochs and (old := vars(self).get("_sampling")):
+            if getattr(old.sampler, "sampler", None) is sampler and old.sampler._epochs:
+                anchors._epochs = old.sampler._epochs  # TorchRL's sampler keeps its place.
         if anchors is None and self._batch_keys is not None:
             raise ValueError(
                 f"TorchRL's {type(sampler).__name__} reads whole records, so it cannot be combined "
@@ -148,7 +156,11 @@ class BufferSetup(buffers.BufferBase):
 
     def _note_edits(self) -> None:
         """Any batch that is prefetched from now on has the present settings."""
-        self._edits_seen = self._sampling.edits if self._sampling else 0
+        self._edits_seen = self._edits()
+
+    def _edits(self) -> tuple[Any, ...]:
+        """This changes when a setting is assigned, or a transform is added."""
+        return self._sampling and self._sampling.edits, self._transformed_keys()
 
     @property
     def sample_unit(self) -> WindowUnit:
@@ -189,15 +201,31 @@ class BufferSetup(buffers.BufferBase):
         with self._without_prefetched():
             self._adopt(storage, self.sampler, self.writer, self._given_unit)
             if storage is not self.storage:
-                self._replacements += 1
                 self._leave(self.storage)
                 storage.attach(self)
                 self.writer.register_storage(storage)
-                if self._sampling:
-                    self._sampling.sampler.reset()
+                self._reset_samplers(own=True)
         previous = super().set_storage(storage, collate_fn)
         self._align_writer()
         return previous
+
+    @cached_property
+    def _views(self) -> WeakSet[BufferSetup]:
+        """Each view signs in when it is made or unpickled, so this set is not pickled."""
+        return WeakSet()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "_views"}
+
+    def _reset_samplers(self, *, own: bool) -> None:
+        """Tell the views' samplers, and perhaps the buffer's, that all records were replaced."""
+        for reader in [*self._views, self]:
+            if reader.sampler is self.sampler and not own:
+                continue
+            if isinstance(reader.sampler, (AnchorSampler, torchrl.SamplerWithoutReplacement)):
+                start_afresh(reader.sampler)
+            if reader._sampling and reader._sampling.sampler is not reader.sampler:
+                reader._sampling.sampler.reset()
 
     def _align_writer(self) -> None:
         """The index has the ring's head. Checkpoints, and other buffers, read the writer's copy."""

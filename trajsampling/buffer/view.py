@@ -26,6 +26,11 @@ _THE_BUFFERS = """extend add __setitem__ set_ set_at_ update_ update_if_present 
     set_writer register_save_hook register_load_hook view drop_episodes""".split()
 
 
+def _can_be_shared(sampler: Any) -> bool:
+    """An epoch belongs to one reader, and so may any state of TorchRL's samplers."""
+    return isinstance(sampler, AnchorSampler) and not sampler._epochs
+
+
 def _like(sampler: Any) -> Any:
     """A sampler with the same settings, that has drawn nothing yet."""
     if not isinstance(sampler, AnchorSampler):
@@ -52,11 +57,11 @@ class View(BufferReader):
         keys: Any,
         transform: Any,
     ) -> None:
-        self._buffer, self._replacements = buffer, buffer._replacements
+        self._buffer = buffer
         self._keys, self._frames = buffer._keys, buffer._frames
         if sampler is None and unit is not None and has_own_unit(buffer.sampler):
             sampler = RandomSampler()
-        elif sampler is None or sampler is buffer.sampler:
+        elif sampler is None or (sampler is buffer.sampler and not _can_be_shared(sampler)):
             self._check_sampler(buffer.sampler)
             sampler = _like(buffer.sampler)
         inherits = unit is None and not has_own_unit(sampler)
@@ -103,16 +108,21 @@ class View(BufferReader):
         self._adopted = sampler
 
     def _ensure_ready(self) -> None:
-        """Start afresh if the buffer has been emptied, loaded or given another storage."""
+        """Take up the buffer's records, after unpickling or if it was given another storage."""
         buffer = self._buffer
-        if self._replacements != buffer._replacements or self._records is not buffer._records:
+        if (before := self._records) is not buffer._records:
             with buffer._records.locks.threads:
-                self._records = buffer._records
-                buffers.read_from(self, buffer.storage)
-                self._adopt(buffer.storage, self.sampler, self.writer, self._given_unit)
-                if self._sampling and self._replacements != buffer._replacements:
-                    self._sampling.sampler.reset()
-                self._replacements = buffer._replacements
+                try:
+                    self._records = buffer._records
+                    buffers.read_from(self, buffer.storage)
+                    self._adopt(buffer.storage, self.sampler, self.writer, self._given_unit)
+                except BaseException:
+                    self._records = before  # The next call must not read the old storage either.
+                    raise
+
+    def _take_locks(self, *, sharing: bool = False) -> None:
+        super()._take_locks(sharing=sharing)
+        self._buffer._views.add(self)
 
     def __getstate__(self) -> dict[str, Any]:
         """The buffer brings the records, and may copy them. They are taken from it at first use."""

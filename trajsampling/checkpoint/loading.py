@@ -12,11 +12,13 @@ from torch.nn.parameter import is_lazy
 from torchrl.data import TensorStorage
 
 from ..adapter import buffers, storages
-from ..adapter.samplers import from_masses
+from ..adapter.samplers import forget_highest_priority, from_masses
 from ..adapter.saved import sampler_in
 from ..index.arrays import Array
 from ..index.repair import from_arrays, to_arrays
+from ..index.steps import steps_at
 from ..samplers.base import AnchorSampler, restore, without_sampler_state
+from ..samplers.epochs import share_of
 from ..store import chaining, disk
 from ..store.columns import Columns
 from ..store.entries import nest, objects
@@ -24,8 +26,8 @@ from ..store.keys import ROOT_ENDS
 from ..store.records import Records
 from ..store.sync import accept, sync
 from . import stock
-from .files import SAME_HOOKS, UNPREFIXED, Checkpoint, reading, refusal
-from .saving import settings
+from .files import SAME_HOOKS, UNPREFIXED, Checkpoint, Header, reading, refusal
+from .saving import reading_checksum, settings
 
 
 def install(buffer: Any, checkpoint: Checkpoint, stock_load: Callable[[Any], None]) -> None:
@@ -49,6 +51,7 @@ def install(buffer: Any, checkpoint: Checkpoint, stock_load: Callable[[Any], Non
         target = _room_for(records, contents, saved.length)
 
     records.index.loading = True
+    forget_highest_priority(buffer.sampler)
     if target and target is not records.columns:
         storages.replace_contents(storage, target.contents)
     passed_over = [] if target and stock.has_own_methods(storage) else stock.STORAGE_METHODS
@@ -59,6 +62,22 @@ def install(buffer: Any, checkpoint: Checkpoint, stock_load: Callable[[Any], Non
     _restore_index(records, checkpoint, arrays)
     if buffer._sampling:
         _restore_sampler(buffer._sampling.sampler, arrays)
+    _take_up_prefetched(buffer, checkpoint.header)
+
+
+def _take_up_prefetched(buffer: Any, header: Header) -> None:
+    """Let the epoch take back the restored batches, and drop them if the settings differ now."""
+    records, infos = buffer._records, [info for _, info in buffer._prefetched()]
+    epochs = buffer._sampling and buffer._sampling.sampler._epochs
+    # A rank's batches hold only its own share, from which the common queue cannot be rebuilt.
+    if epochs and share_of(buffer.sampler)[1] == 1 and all("epoch" in info for info in infos):
+        for info in reversed(infos):
+            slots = np.array([*dict.fromkeys(records.slots(info["anchor_index"]).ravel())])
+            epochs.note_earlier_draw(steps_at(records.index, slots).uid, int(info["epoch"]))
+    ours = reading_checksum(buffer)
+    if (header.get("reading", ours) if header else 0) != ours:  # Formats 1 and 2 do not say.
+        with buffer._without_prefetched():
+            pass
 
 
 def finish(records: Records) -> None:
@@ -104,7 +123,8 @@ def _check_settings(buffer: Any, checkpoint: Checkpoint) -> None:
             if isinstance(source, dict):
                 copy.deepcopy(sampler).load_state_dict(sampler_in(source))
             elif "crc32s" not in header or resized:
-                copy.deepcopy(sampler).loads(source / "sampler")
+                forget_highest_priority(trial := copy.deepcopy(sampler))
+                trial.loads(source / "sampler")
     if saved.transforms is not None and (saved.transforms or buffer._has_transforms()):
         if _shapes(saved.transforms) != _shapes(buffer.transform.state_dict()):
             with reading("its transform is another", "Use the same."):

@@ -5,7 +5,9 @@ A ``buffer`` is a ``ts.ReplayBuffer``, which this folder must not import.
 
 import copy
 import json
+import re
 import threading
+import zlib
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
@@ -15,17 +17,21 @@ import numpy as np
 import torch
 from tensordict import MemoryMappedTensor
 
+from .._checks import package_of, spelled_out
 from ..adapter import storages
 from ..adapter.locks import POSIX
 from ..adapter.saved import tensors_in
 from ..index.arrays import Array
 from ..index.repair import to_arrays
 from ..samplers.base import arrays_of, without_sampler_state
+from ..samplers.self_indexing import SelfIndexingSampler
 from ..store import disk
 from ..store.entries import objects, path
 from ..store.records import Records
 from ..store.sync import sync
 from . import files, stock
+
+_ADDRESS = re.compile(" at 0x[0-9a-fA-F]+")  # In another process, a function has another one.
 
 
 def to_folder(buffer: Any, destination: Path, stock_dumps: Callable[[Path], None]) -> None:
@@ -69,6 +75,8 @@ def _our_part(buffer: Any, *, unused_slots: bool) -> tuple[files.Header, dict[st
     """The header and the arrays, which share no memory with the buffer."""
     records, sampling = buffer._records, buffer._sampling
     sync(records)
+    if sampling and buffer._prefetches:
+        buffer._refresh()  # Batches from before an assignment must not be saved.
     buffer._align_writer()
     arrays = to_arrays(records.index, None if unused_slots else len(records.index))
     arrays["source_rows"] = np.array(list(records.rows.items()), np.int64).reshape(-1, 2)
@@ -78,7 +86,17 @@ def _our_part(buffer: Any, *, unused_slots: bool) -> tuple[files.Header, dict[st
         arrays |= records.boundary_frames.state()
     keys = [list(path(key)) for key in records.columns.leaves] if records.allocated else []
     header = {"format": files.FORMAT, "settings": settings(records, buffer.sampler), "keys": keys}
-    return header, arrays
+    return header | {"reading": reading_checksum(buffer)}, arrays
+
+
+def reading_checksum(buffer: Any) -> int:
+    """A checksum of the settings that shape its batches; 0 if they are plain stored records."""
+    sampler = buffer.sampler if isinstance(buffer.sampler, SelfIndexingSampler) else None
+    frames = buffer._frames and spelled_out(buffer._frames)
+    parts = [buffer._given_unit, buffer._where, buffer._batch_keys, frames, sampler]
+    if all(part is None for part in parts):
+        return 0
+    return zlib.crc32(_ADDRESS.sub("", repr(parts)).encode())
 
 
 def settings(records: Records, sampler: object) -> dict[str, Any]:
@@ -91,7 +109,7 @@ def settings(records: Records, sampler: object) -> dict[str, Any]:
         "source_key": keys.source,
         "env_key": keys.env,
         "frames stored once (store_next=False)": once and once.keys,
-        "sampler": f"{type(sampler).__module__.partition('.')[0]}.{type(sampler).__name__}",
+        "sampler": f"{package_of(type(sampler))}.{type(sampler).__name__}",
     }
     return json.loads(json.dumps(named))
 

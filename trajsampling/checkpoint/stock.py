@@ -14,6 +14,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torchrl.data import H5StorageCheckpointer, LazyTensorStorage, TensorStorageCheckpointer
 
+from .._checks import package_of
 from ..adapter import read_only, saved, storages
 from ..adapter.buffers import hooks_of, with_hooks
 from ..adapter.saved import StockPart
@@ -36,7 +37,7 @@ def has_own_methods(storage: Any) -> bool:
 
 
 def _is_torchrls(function: Any) -> bool:
-    return str(getattr(function, "__module__", None)).startswith("torchrl.")
+    return package_of(function) == "torchrl"
 
 
 def dump_records(storage: Any, columns: Columns, folder: Path) -> bool:

@@ -145,6 +145,7 @@ def _as_rows(number: int, episode: Mapping[str, Any]) -> sources.Sources:
         ):
             columns |= sources.leaves((name,), episode[name])
     columns = {k: v if torch.is_tensor(v) else sources.whole(v) for k, v in columns.items()}
+    boundaries.check_terminals_are_given(columns.keys(), columns)  # before a last row is discarded
     steps, seen = _steps(columns), _under("observations", columns)
     has_final = all(value.shape[:1] == (steps + 1,) for value in seen.values())
     for key, value in columns.items():

@@ -1,6 +1,6 @@
 """Where a data set's episodes end, from whichever flags, ids or lengths it has."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -57,6 +57,7 @@ def read(
     if len(named := [name for name in given if name not in SYNONYMS]) > 1:
         raise TypeError(f"{' and '.join(named)} both say where episodes end. Pass only one.")
     if named:
+        check_terminals_are_given(given.keys(), more)
         ends, ids = _named_ends(named[0], sources.whole(given[named[0]]), count)
         _check_cut_offs("timeouts", timeouts, ends - 1, named[0])
         return _with_tail(ends, count, terminals, timeouts)._replace(ids=ids)
@@ -163,6 +164,18 @@ def _check_lengths_differ(lengths: Array) -> None:
             "rewards. That is how OGBench marks cut-offs, so pass it as timeouts=. If these are "
             "terminal states, pass timeouts=np.zeros_like(terminals) as well."
         )
+
+
+def check_terminals_are_given(arguments: Collection[Any], columns: sources.Sources) -> None:
+    """Refuse a further column of terminal states. Boundaries alone would make them cut-offs."""
+    if not any(name in arguments for name in ("terminals", *SYNONYMS["terminals"])):
+        for name in columns.keys() & {"terminal", "is_terminal"}:
+            if sources.whole(columns[name]).any():
+                raise ValueError(
+                    f"The column {name!r} marks terminal states, but further columns are only "
+                    "stored, so a learner would bootstrap through them. Pass terminals= too, true "
+                    "at each step that reaches such a state."
+                )
 
 
 def _check_nothing_overlooked(more: sources.Sources, lasts: Array, terminals: Array) -> None:

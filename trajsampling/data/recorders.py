@@ -2,6 +2,7 @@
 
 import copy
 import secrets
+from collections.abc import Mapping
 from typing import Any
 
 import gymnasium
@@ -12,7 +13,7 @@ from ..buffer.replay_buffer import ReplayBuffer
 from ..index.arrays import some
 from ..store.values import as_array
 
-_WRITTEN = frozenset("action collector done next step_count terminated truncated".split())
+_WRITTEN = frozenset("action collector done index next step_count terminated truncated".split())
 _NOT_RESET = "Call reset() on this wrapper before the first step, and after each episode's end."
 
 
@@ -27,13 +28,15 @@ def wrap(env: Any, rb: ReplayBuffer) -> Any:
     )
 
 
-def _copied(value: Any) -> Any:
-    """Environments and policies may reuse their arrays. Tuples become groups of entries."""
+def _copied(value: Any, *, of_a_space: bool = True) -> Any:
+    """Environments and policies may reuse their arrays. A space's tuples become groups."""
     if type(value) is np.ndarray:
         return value.copy()
     if isinstance(value, (int, float, np.generic)):
         return value
-    if isinstance(value, (dict, tuple)):
+    if isinstance(value, Mapping) and not (of_a_space or hasattr(value, "detach")):
+        return {name: _copied(part, of_a_space=False) for name, part in value.items()}
+    if isinstance(value, (dict, tuple)) and of_a_space:
         parts = value.items() if isinstance(value, dict) else enumerate(value)
         return {str(name): _copied(part) for name, part in parts}
     return value.detach().clone() if hasattr(value, "detach") else copy.deepcopy(value)
@@ -80,9 +83,11 @@ class _Writer:
             action = np.asarray(action, self._action_dtype)
         false = self._false
         step = {"action": _copied(action), "done": false, "terminated": false, "truncated": false}
-        if more and (taken := more.keys() & {*_WRITTEN, *self._seen}):
+        if not more:
+            return self._seen | step
+        if taken := more.keys() & {*_WRITTEN, *self._seen}:
             raise KeyError(f"A record has {taken.pop()!r} already. Give that value another name.")
-        return self._seen | step | more
+        return self._seen | step | _copied(more, of_a_space=False)
 
 
 class Recorder(_Writer, gymnasium.Wrapper):
@@ -188,7 +193,9 @@ class VectorRecorder(_Writer, VectorWrapper):
         if self._mode is AutoresetMode.SAME_STEP and some(done):
             following = _copied(seen)
             for row in np.flatnonzero(done).tolist():
-                _put(following, row, _entries(info["final_obs"][row]))
+                # Gymnasium's DictInfoToList gives one dict for each environment.
+                final = info[row]["final_obs"] if isinstance(info, list) else info["final_obs"][row]
+                _put(following, row, _entries(final))
             self._open(done)
         record["next"], self._seen = following | outcome, seen
         self._rb.add(record, source=self._source)

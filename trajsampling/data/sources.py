@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from tensordict import NestedKey, TensorDictBase, is_non_tensor, unravel_key
 
+from .._checks import package_of
 from ..index.arrays import Array, changes
 from ..store.entries import objects, path
 from ..store.values import as_array
@@ -32,18 +33,14 @@ def leaves(key: tuple[str, ...], value: Any) -> Sources:
     return {name: column for part in parts for name, column in part.items()}
 
 
-def _library(value: Any) -> str:
-    return type(value).__module__.partition(".")[0]
-
-
 def _as_source(value: Any) -> Any:
     if is_non_tensor(value):
         return objects(value, 1) if value.ndim else np.array(None)
     if torch.is_tensor(value):
         return value.detach()
-    if _library(value) == "h5py":
+    if package_of(type(value)) == "h5py":
         return Hdf5Rows(value)
-    if _library(value) == "pyarrow":
+    if package_of(type(value)) == "pyarrow":
         parts = [_from_arrow(chunk) for chunk in getattr(value, "chunks", [value]) if len(chunk)]
         return _Parts(parts) if len(parts) > 1 else parts[0] if parts else np.zeros(0)
     # A series has a shape and a dtype too, but its brackets may take labels in place of rows.

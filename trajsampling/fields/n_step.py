@@ -22,6 +22,7 @@ from ..store.keys import (
     require_single_steps,
     terminated_from,
 )
+from ..store.terminals import END_KEYS
 from .base import Field
 from .reader import Reader
 
@@ -33,6 +34,17 @@ def stops(steps: Steps, read: Reader) -> Array:
     # A done that has no other flag beside it, and is followed by a step, ends nothing.
     says_why = TERMINATED in read.keys or TRUNCATED in read.keys
     return read.terminated(steps) if says_why else np.zeros(steps.shape, bool)
+
+
+def _check_done_key(read: Reader) -> None:
+    """Only entries under "next" come from the last step reached."""
+    key = read.done_key
+    if key and key[0] != "next" and not any(flag in read.keys for flag in END_KEYS):
+        raise ValueError(
+            f"NStep takes the entries under 'next' from the last step reached, but the only done "
+            f"flag is {key!r}, so a loss would bootstrap through an episode's end. Store the flag "
+            "as ('next', 'done'), with the reward and the next observation under 'next' too."
+        )
 
 
 @cache
@@ -110,6 +122,7 @@ class NStep(Field):
     def compute(self, steps: Steps, read: Reader, rng: np.random.Generator) -> dict[NestedKey, Any]:
         require_single_steps(self, read.keys)
         nexts, rewards = self.replaces(read.batch_keys), self._rewards(read.keys)
+        _check_done_key(read)
         last = np.minimum(steps.after, self.n - 1)
         ahead, time = np.arange(last.max() + 1), len(steps.shape)
         window = steps.window(ahead).steps

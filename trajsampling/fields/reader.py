@@ -30,6 +30,9 @@ class Reader:
     batch_keys: list[NestedKey]
     """Those of :attr:`keys` that the batch holds: all, unless the buffer was given ``keys=``."""
 
+    done_key: NestedKey | None
+    """The buffer's ``done_key``."""
+
     anchors: EligibleAnchors
     """The unit's eligible anchors, for a field that draws some of its own."""
 
@@ -37,7 +40,7 @@ class Reader:
         self, records: Records, anchors: EligibleAnchors, wanted: Sequence[NestedKey] | None
     ) -> None:
         self._records, self._columns, self.anchors = records, records.columns, anchors
-        anchors._read = self
+        anchors._read, self.done_key = self, records.keys.done
         self._stacks = Stacks(records) if records.frames else None
         self.keys = list(dict.fromkeys([*self._columns.keys, *getattr(self._stacks, "keys", ())]))
         self._record_bytes = self._columns.record_bytes * getattr(records.frames, "N", 1)

@@ -80,17 +80,21 @@ def _evict(state: State, slots: Ints, losers: Ints, gaps: Ints) -> None:
 def commit(
     state: State,
     pieces: Pieces,
+    piece_count: Ints,
     slots: Ints,
     steps: Ints,
     scratch: IntRows,
     touched: Ints,
-    head: int,
+    advance: int,
     prioritize: bool,
 ) -> None:
     """The table must have a vacant entry for each new trajectory.
 
-    ``head`` is -1 if the storage already counts these records, and nothing is left to settle.
+    ``piece_count`` holds how many of the pieces are filled in. The ring's head moves on by
+    ``advance`` slots. Pass -1 if the storage already counts these records, and nothing is left to
+    settle.
     """
+    pieces = pieces[: piece_count[0]]
     state.counters[STAGE] = STORING
     state.counters[WRITES] += 1
     state.counters[CHECKED] += 1
@@ -136,12 +140,12 @@ def commit(
         insert(state, trajectory, slots[piece.end - piece.size : piece.end], piece.late)
     state.counters[SIZE] += len(slots)
 
-    if head >= 0:
-        state.counters[HEAD] = head
+    if advance >= 0:
+        state.counters[HEAD] = (state.counters[HEAD] + advance) % len(state.labels)
         state.counters[STAGE] = COMMITTED
     for slot in touched:
         state.labels[slot].rollout &= ~TOUCHED
-    if head < 0:
+    if advance < 0:
         state.counters[STAGE] = SETTLED
 
 

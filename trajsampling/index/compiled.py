@@ -30,6 +30,8 @@ FloatRows = Annotated[Array, numba.float64[:, ::1]]
 Float32Rows = Annotated[Array, numba.float32[:, ::1]]
 FlagRows = Annotated[Array, numba.boolean[:, ::1]]
 
+LINE = 64  # bytes in a line of the processor's cache
+
 _SCALARS = {int: numba.int64, float: numba.float64, bool: numba.boolean}
 _OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 
@@ -97,6 +99,15 @@ def bind(kernel: Any, *arguments: Any) -> Callable[..., Any]:
     return partial(entry_point(kernel), *arguments)
 
 
+def in_turn(calls: list[Callable[[], Any]]) -> Callable[[], bool]:
+    """A function that makes the calls in order, and stops at the first that returns true.
+
+    No Python runs between two bound kernels, so Ctrl-C cannot come between them either.
+    """
+    bound = [partial(call) for call in calls]
+    return lambda: any(map(partial.__call__, bound))
+
+
 def inner(function: Callable[..., Any]) -> Callable[..., Any]:
     """``@inner`` marks a function that only kernels call."""
     return numba.njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)(function)
@@ -117,6 +128,19 @@ def memcpy(typing: Any, target: Any, source: Any, size: Any) -> Any:
         cgutils.raw_memcpy(builder, *pointers, values[2], 1)
 
     return numba.void(numba.int64, numba.int64, numba.int64), emit
+
+
+@intrinsic
+def differ(typing: Any, first: Any, second: Any, size: Any) -> Any:
+    """Whether the ``size`` bytes at one address differ from those at another."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        pointers = [builder.inttoptr(address, cgutils.voidptr_t) for address in values[:2]]
+        kind = ir.FunctionType(cgutils.int32_t, [cgutils.voidptr_t] * 2 + [values[2].type])
+        memcmp = cgutils.get_or_insert_function(builder.module, kind, "memcmp")
+        return cgutils.is_true(builder, builder.call(memcmp, [*pointers, values[2]]))
+
+    return numba.boolean(numba.int64, numba.int64, numba.int64), emit
 
 
 @intrinsic

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .arrays import Array, changes, some
+from .compiled import inner
 from .labels import RawLabels
 
 ENOUGH = 8
@@ -12,6 +13,18 @@ ENOUGH = 8
 
 _TO_BEGIN, _TO_KEEP = 0.5, 0.15  # the share of joins at which a key must chain
 _PROBES, _LONGEST_LAG = 64, 4096
+_FIRST_WRITES = 64  # So many are all judged, unless they have already shown which keys chain.
+
+
+@inner
+def due_in_kernel(believed: int, writes: int, candidates: int) -> bool:
+    """Whether to judge a write that is no surprise: the first ones, then ever more seldom."""
+    if writes & (writes - 1):  # It is no power of two.
+        return writes < _FIRST_WRITES and not believed
+    return writes < _FIRST_WRITES or believed != (1 << candidates) - 1
+
+
+due = due_in_kernel.py_func  # type: ignore[attr-defined]
 
 
 class Verdict(NamedTuple):

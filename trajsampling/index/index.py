@@ -35,6 +35,7 @@ from .state import (
     TOP,
     TOUCHED,
     TRAJECTORY,
+    UNCOUNTED,
     VACANCIES,
     VOID,
     VOIDS,
@@ -43,8 +44,26 @@ from .state import (
 )
 
 
+class _Counter:
+    """One of the index's counters as an attribute. ``state.py`` says what each one means."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+    def __get__(self, index: "Index", owner: type) -> int:
+        return index.state.counters.item(self.number)
+
+    def __set__(self, index: "Index", value: int) -> None:
+        index.state.counters[self.number] = value
+
+
 class Index:
     """Everything but the labels and the table can be rebuilt from them."""
+
+    version, writes = _Counter(LOGGED), _Counter(WRITES)
+    head, voids = _Counter(HEAD), _Counter(VOIDS)
+    stage, loading, rechecking = _Counter(STAGE), _Counter(LOADING), _Counter(RECHECKING)
+    seen_revision, seen_cursor = _Counter(SEEN_REVISION), _Counter(SEEN_CURSOR)
 
     def __init__(self, capacity: int, *, prioritized: bool = False) -> None:
         if capacity > MOST_SLOTS:
@@ -70,38 +89,9 @@ class Index:
         return self.state.counters.item(SIZE)
 
     @property
-    def version(self) -> int:
-        return self.state.counters.item(LOGGED)
-
-    @property
-    def writes(self) -> int:
-        return self.state.counters.item(WRITES)
-
-    @property
-    def stage(self) -> int:
-        return self.state.counters.item(STAGE)
-
-    @property
-    def loading(self) -> bool:
-        return bool(self.state.counters.item(LOADING))
-
-    @loading.setter
-    def loading(self, value: bool) -> None:
-        self.state.counters[LOADING] = value
-
-    @property
     def chains(self) -> bool:
         """Whether the data decides which steps are joined, and not the labels alone."""
         return bool(self.state.counters.item(CHAINING))
-
-    @property
-    def rechecking(self) -> bool:
-        """Whether joins may be false until stored records have been compared."""
-        return bool(self.state.counters.item(RECHECKING))
-
-    @rechecking.setter
-    def rechecking(self, value: bool) -> None:
-        self.state.counters[RECHECKING] = value
 
     def disorder(self) -> int:
         """Why the order of some stored records is unknown; 0 once they have all been evicted."""
@@ -111,26 +101,8 @@ class Index:
                 counters[DISORDER] = 0
         return counters.item(DISORDER)
 
-    @property
-    def voids(self) -> int:
-        """How many of the slots in use hold no record."""
-        return self.state.counters.item(VOIDS)
-
     def is_void(self, slots: Array | slice) -> Array:
         return self.state.labels["trajectory"][slots] == VOID
-
-    @property
-    def head(self) -> int:
-        """The slot that the ring writes next. The storage's and the writer's cursors copy this."""
-        return self.state.counters.item(HEAD)
-
-    @property
-    def seen_revision(self) -> int:
-        return self.state.counters.item(SEEN_REVISION)
-
-    @property
-    def seen_cursor(self) -> int:
-        return self.state.counters.item(SEEN_CURSOR)
 
     def settle(self, revision: int, cursor: int, head: int, stage: int = SETTLED) -> None:
         """Note which state of the storage has been indexed, and move the ring's head."""
@@ -197,9 +169,12 @@ class Index:
         self.state.labels["rollout"][slots] &= ~TOUCHED
 
     def commit(
-        self, labels: Labels, begun: Array | None = None, head: int = -1, *, given: bool = False
+        self, labels: Labels, begun: Array | None = None, advance: int = -1, *, given: bool = False
     ) -> None:
-        """After :meth:`begin`, pass its slots and the new head. ``given``: priorities are set."""
+        """After :meth:`begin`, pass its slots, and how far the ring's head moves.
+
+        ``given`` says that the records' priorities have been set already.
+        """
         state, scratch = self.state, np.empty((2, len(labels.slot)), np.int64)
         touched = labels.slot if begun is None else begun
         prioritize = len(state.priorities) > 0 and not given
@@ -208,7 +183,10 @@ class Index:
         if len(labels.settled):
             self.edited(labels.settled)
             state.table["finished"][state.labels["trajectory"][labels.settled]] = True
-        commit.commit(state, *labels[:3], scratch, touched, head, prioritize)
+        pieces = labels.pieces, np.array([len(labels.pieces)])
+        commit.commit(
+            state, *pieces, labels.slot, labels.step, scratch, touched, advance, prioritize
+        )
 
     def amend(self, raw: RawLabels, *, renewed: bool, given: bool = False) -> None:
         prioritize = renewed and self.prioritized and not given
@@ -261,7 +239,7 @@ class Index:
             state.labels["trajectory"], state.labels["rollout"] = -1, 0
         state.table.view(np.uint8)[:] = 0
         state.table["last"], state.priorities[-1:] = -1, 1
-        state.counters[[SIZE, VOIDS, HEAD, TOP, COMPACTIONS, RECHECKING]] = 0
+        state.counters[[SIZE, VOIDS, HEAD, TOP, COMPACTIONS, RECHECKING, UNCOUNTED]] = 0
         state.counters[OF_JOINS] = 0
         state.counters[LOGGED] += len(state.log) + 1  # Every follower starts afresh.
         table.relist(state, np.empty(0, np.int64))

@@ -1,5 +1,6 @@
-"""Every use of a private attribute of Numba. ``tests/index/test_compiled.py`` tests them."""
+"""Every use of Numba's and NumPy's internals. ``tests/index/test_compiled.py`` tests them."""
 
+import ctypes
 import hashlib
 import os
 import pickle
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import numba
+import numpy as np
 from numba.core import caching, serialize
 
 
@@ -71,3 +73,17 @@ def entry_point(dispatcher: Any) -> Any:
     """The machine code of a function that has one signature, without Numba's check of types."""
     (compiled,) = dispatcher.overloads.values()
     return compiled.entry_point
+
+
+def state_words(bits: np.random.SFC64) -> Any:
+    """A view of the generator's state, which is valid for as long as the generator is kept.
+
+    Words 0 to 3 decide what it draws. Word 4 holds the unused half of an earlier draw, or 0.
+    This call overwrites the state, to check that NumPy lays it out in that way.
+    """
+    pattern = np.array([1, 2, 3, 4, 2**32 + 1], np.uint64)
+    bits.state = {**bits.state, "state": {"state": pattern[:4]}, "has_uint32": 1, "uinteger": 1}
+    words = np.asarray((ctypes.c_int64 * 5).from_address(bits.ctypes.state_address))
+    if not np.array_equal(words, pattern):
+        raise RuntimeError(f"NumPy {np.__version__} is not supported. Install an earlier one.")
+    return words

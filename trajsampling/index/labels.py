@@ -19,7 +19,11 @@ NEVER, SECOND_STEP_0, ANY_STEP_0 = range(3)
 """
 
 NO_INTS, NO_FLAGS = np.empty(0, np.int64), np.empty(0, bool)
-_LATE_INIT, _OUT_OF_RANGE = -1, -2
+# These bits say what is unusual about a write. The first two are faults.
+_LATE_INIT, _OUT_OF_RANGE = 1, 2
+_LATE = 4  # A step came after a higher one.
+_SURPRISING = 8  # The data went against the belief that it chains, or that it does not.
+_TRUNCATING = 16  # Some source truncates the end of each write.
 _RECENT = 16  # writes for which a truncated end may go on, if the data cannot confirm that it does
 _WIDEST = 8192  # records to look back for the previous one of an environment
 
@@ -203,10 +207,11 @@ def cut(
     pieces: Pieces,
     cells: Int32s,
     out: IntRows,
-) -> tuple[int, int, bool, bool, bool]:
-    """Returns the number of pieces or a fault, and the record at fault. Then whether the write is
-    late, whether it is surprising, and whether any source truncates its writes.
+    result: Ints,
+) -> int:
+    """Returns 0 for an ordinary write, and otherwise bits such as ``_LATE``.
 
+    ``result`` gets the number of pieces, or after a fault the number of the record at fault.
     ``cells`` is a hash map to the piece that holds each id, and to the pieces that wait.
     """
     piece_of, steps, sorted_slots, sorted_steps = out[0], out[1], out[2], out[3]
@@ -273,12 +278,14 @@ def cut(
         step = piece.last + 1
         if numbered:
             if zero and raw.step[record] and piece.last >= 0:
-                return _LATE_INIT, record, False, False, False
+                result[0] = record
+                return _LATE_INIT
             if zero:
                 piece.offset = raw.step[record]
             step = raw.step[record] - piece.offset
             if (step | raw.step[record]) >> 62:
-                return _OUT_OF_RANGE, record, False, False, False
+                result[0] = record
+                return _OUT_OF_RANGE
         elif step == 0 and not zero and (flagged or not ended or _flag(raw.headless, record)):
             step = 1  # It was joined half-way, so its past must read as missing.
 
@@ -302,7 +309,8 @@ def cut(
         piece = pieces[piece_of[record]]
         sorted_slots[piece.end], sorted_steps[piece.end] = raw.slot[record], steps[record]
         piece.end += 1
-    return count, 0, late, surprises > 0, cutting
+    result[0] = count
+    return _LATE * late | _SURPRISING * (surprises > 0) | _TRUNCATING * cutting
 
 
 @kernel
@@ -321,15 +329,16 @@ def label(state: State, raw: RawLabels, prints: Array, reuse: int) -> Labels:
     """Label a write, or refuse it. Its slots must be distinct, and within the capacity."""
     total = len(raw.slot)
     pieces, out = np.empty(2 * total, PIECE), np.empty((4, total), np.int64)
-    cells = np.zeros(4 * total, np.int32)
-    count, at, late, surprising, cutting = cut(state, raw, prints, reuse, pieces, cells, out)
-    if count == _LATE_INIT:
+    cells, result = np.zeros(4 * total, np.int32), np.zeros(1, np.int64)
+    unusual = cut(state, raw, prints, reuse, pieces, cells, out, result)
+    at, late = result.item(), bool(unusual & _LATE)
+    if unusual == _LATE_INIT:
         raise ValueError(
             f"The is_init record of trajectory id {raw.id[at]} has step "
             f"number {raw.step[at]}, so it must arrive before that id's other steps. "
             "Write it first, or pass a new source= if this is another writer."
         )
-    if count == _OUT_OF_RANGE:
+    if unusual == _OUT_OF_RANGE:
         raise ValueError(
             f"Trajectory id {raw.id[at]} has step number {raw.step[at]}, which is "
             "negative, before its is_init record, or 2**62 or more. Count steps up from 0."
@@ -337,10 +346,10 @@ def label(state: State, raw: RawLabels, prints: Array, reuse: int) -> Labels:
     if late:
         order = np.lexsort((out[1], out[0]))
         out[2], out[3] = raw.slot[order], out[1][order]
-    labels = Labels(pieces[:count], out[2], out[3], late, surprising)
+    labels = Labels(pieces[: result.item()], out[2], out[3], late, bool(unusual & _SURPRISING))
     if late:
         _refuse_duplicates(state, labels)
-    if cutting:
+    if unusual & _TRUNCATING:
         return labels._replace(settled=truncations.hold(state, labels.pieces, labels.step))
     return labels
 

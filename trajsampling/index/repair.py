@@ -1,4 +1,4 @@
-"""Making an index whole from its labels and its table, after a load or an unfinished write."""
+"""Making an index whole from its labels and its table, after a load or a loss of records."""
 
 import numpy as np
 
@@ -6,12 +6,14 @@ from .arrays import Array
 from .index import Index
 from .state import (
     COMPACTIONS,
+    DISTINCT,
     LOGGED,
     OF_JOINS,
     REBUILDING,
     SETTLED,
     SIZE,
     STAGE,
+    STORING,
     TOP,
     TOUCHED,
     VOID,
@@ -107,7 +109,7 @@ def void_touched(index: Index, size: int) -> None:
     """Evict the records whose slots were being written. It may have stopped in mid-commit."""
     labels, table = index.state.labels, index.state.table
     touched = labels["rollout"] < 0
-    touched[size:] |= labels["trajectory"][size:] >= 0  # The storage was emptied since.
+    touched[size:] |= labels["trajectory"][size:] != -1  # The storage was emptied since.
     labels["generation"] += touched
     labels["trajectory"][touched] = -1
 
@@ -126,6 +128,28 @@ def void_touched(index: Index, size: int) -> None:
         neighbour[~mutual | empty[neighbour]] = -1
     rebuild(index, size, by_age)
     untouch(index)
+
+
+def evict_all(index: Index, *, by_row: bool) -> None:
+    """Like ``clear``, but a record that chains from an unfinished trajectory will be no step 0.
+
+    What is known of which keys chain stays too. ``by_row`` says that rows stand in for ids. This
+    can be stopped at any line, and run again.
+    """
+    state, table = index.state, index.state.table
+    state.counters[STAGE] = STORING
+    if not by_row:  # An id may go on from a truncation.
+        table["finished"] &= ~table["truncated"]
+    distinct = state.counters[DISTINCT]
+    if len(index) and not distinct:  # The more old ends are kept, the more match by chance.
+        table["waiting"] &= ~table["idle"]
+    # A waiting trajectory leaves its id free for another. But where values repeat, a record without
+    # an id is compared only with the trajectory that holds its row, so that one must keep the row.
+    if distinct or not by_row:
+        table["waiting"] |= table["named"]
+        table["named"] = False
+    void_touched(index, 0)
+    state.priorities[-1:] = 1
 
 
 def untouch(index: Index) -> None:

@@ -243,7 +243,8 @@ def _emit_around(
 @kernel
 def _disturbed(state: State, since: int, back: int, ahead: int, across: bool, out: Ints) -> int:
     """The slots logged since that version, and those around them. Returns how many there are."""
-    count, pending, low, high, end = 0, -1, 0, 0, state.counters[LOGGED]
+    zero: Any = np.int64(0)  # With a literal 0, Numba would compile each callee twice.
+    count, pending, low, high, end = zero, -1, zero, zero, state.counters[LOGGED]
     for version in range(since, end + 1):
         slot, trajectory, position = state.log[version & (len(state.log) - 1)], -1, 0
         if version < end:

@@ -9,6 +9,7 @@ from .arrays import Array
 from .compiled import Floats, Int32Rows, Int32s, Ints, inner
 
 MOST_SLOTS = 2**29
+OUTSIDE = "A slot lies outside the storage. Use only the Steps you were given."
 
 VOID = -2
 """In place of a trajectory: a write to this slot did not finish, so it holds no record."""
@@ -51,7 +52,7 @@ TRAJECTORY = np.dtype(
         ("broken", "?"),  # it began at a break
         ("truncated", "?"),  # its last step is done, but not terminated
         ("cutting", "?"),  # its source truncates the end of each write
-        ("loaded", "?"),  # it has had no record since it came from a checkpoint or a filled storage
+        ("loaded", "?"),  # its next record may be another writer's, as after a load
         ("newest", "?"),  # the latest to appear in its environment
         ("idle", "?"),  # wholly evicted, but it may yet resume
         ("receiving", "?"),  # the write under way adds to it
@@ -60,12 +61,12 @@ TRAJECTORY = np.dtype(
 
 COUNTERS = (
     SIZE,  # slots in use, the void ones included
-    VOIDS,
+    VOIDS,  # how many of the slots in use hold no record
     STAGE,
     LOADING,  # whether a load has begun and not finished
-    HEAD,  # the slot that the ring writes next
+    HEAD,  # the slot that the ring writes next; the storage's and the writer's cursors copy this
     WRITES,
-    LOGGED,
+    LOGGED,  # how many changes have been logged, which serves as the index's version
     TOP,  # where the pool's unused cells begin
     COMPACTIONS,
     VACANT,  # the first vacant entry of the table
@@ -83,14 +84,18 @@ COUNTERS = (
     DISORDER,  # why the order of some records is unknown, or 0
     DISORDERED_WRITE,  # the newest write that holds such records
     RECHECKING,  # whether stored joins are being compared, which must be finished before any read
-) = tuple(range(24))
+    UNCOUNTED,  # whether a write has lacked the step numbers that the storage has a column for
+) = tuple(range(25))
 
 OF_JOINS = slice(CANDIDATES, RECHECKING)
 """The counters that describe the records, and so are saved and emptied with them."""
 
 
+SlotLabels = Annotated[Array, numba.from_dtype(LABEL)[::1]]
+
+
 class State(NamedTuple):
-    labels: Annotated[Array, numba.from_dtype(LABEL)[::1]]  # by slot
+    labels: SlotLabels  # by slot
     table: Annotated[Array, numba.from_dtype(TRAJECTORY)[::1]]  # by trajectory
     buckets: Int32Rows  # two hash maps into the table
     chains: Int32Rows

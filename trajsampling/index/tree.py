@@ -17,6 +17,13 @@ _FAN = 1 << _BITS
 
 @kernel
 def _recompute(leaves: Floats | Flags, nodes: FloatRows, starts: Ints, slots: Ints) -> None:
+    sums, minima = nodes[0], nodes[1]
+    # A node's children lie in up to three cache lines. Ask for them early, so that misses overlap.
+    for at in range(3 * min(len(slots), 512)):
+        slot, child = slots[at // 3], at % 3 * (_FAN - 1) // 2
+        touch(leaves, (slot & -_FAN) + child)
+        touch(sums, (slot >> _BITS & -_FAN) + child)
+        touch(minima, (slot >> _BITS & -_FAN) + child)
     for level in range(len(starts) - 1):
         previous = -1
         for slot in slots:
@@ -27,11 +34,11 @@ def _recompute(leaves: Floats | Flags, nodes: FloatRows, starts: Ints, slots: In
             if level:
                 first = starts[level - 1] + node * _FAN
                 for child in range(first, first + _FAN):
-                    total, least = total + nodes[0, child], min(least, nodes[1, child])
+                    total, least = total + sums[child], min(least, minima[child])
             else:
                 for leaf in leaves[node * _FAN : (node + 1) * _FAN]:
                     total, least = total + leaf, min(least, leaf if leaf > 0 else np.inf)
-            nodes[0, starts[level] + node], nodes[1, starts[level] + node] = total, least
+            sums[starts[level] + node], minima[starts[level] + node] = total, least
 
 
 @inner

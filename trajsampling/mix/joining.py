@@ -10,14 +10,14 @@ import numpy as np
 import torch
 from tensordict import NestedKey, TensorDict
 
-from ..store.columns import keeps_values
+from ..read.general import MASKS
+from ..store.columns import FLAGS, keeps_values
 from ..store.entries import Entries, Groups, in_numpy, nest, path
-from ..store.keys import DONE_KEY, MASK_KEY, ROOT_ENDS, STEPS_KEYS, TERMINATED
+from ..store.keys import DONE_KEY, MASK_KEY, STEPS_KEYS, TERMINATED, terminated_from
 from ..store.values import upload
 
 INDICES = ("index", "anchor_index")
-_MASKS = ("validity_mask", "burn_in_mask", "learning_mask", "bootstrap_mask", MASK_KEY)
-_FLAGS = ("is_init", *ROOT_ENDS)
+_MASKS = ("validity_mask", *MASKS)
 _STEPS = "steps_to_next_obs"
 
 
@@ -87,9 +87,7 @@ def _by_meaning(batch: MemberBatch, key: NestedKey) -> torch.Tensor | None:
         learning = entries["learning_mask"] if "learning_mask" in entries else valid
         return learning.clone() if key in ("learning_mask", MASK_KEY) else torch.zeros_like(valid)
     if name == "terminated" and (done := entries.get(_beside(key, "done"))) is not None:
-        if (truncated := entries.get(_beside(key, "truncated"))) is None:
-            return done != 0
-        return (done != 0) & (truncated.reshape(done.shape) == 0)
+        return terminated_from(done, entries.get(_beside(key, "truncated")))
     if key in STEPS_KEYS or (name == _STEPS and _beside(key, "reward") in entries):
         # TorchRL's MultiStep stores the number at the root only.
         steps = next((entries[other] for other in STEPS_KEYS if other in entries), None)
@@ -163,7 +161,7 @@ def _made_alike(key: NestedKey, values: list[Any], ndim: int) -> list[Any]:
             f"{key!r} is uint8 in some members of the Mix and float in others, so its scale may "
             "differ. Make them alike with a transform."
         )
-    if path(key)[-1] in _FLAGS and any(value.dtype == torch.bool for value in values):
+    if path(key)[-1] in FLAGS and any(value.dtype == torch.bool for value in values):
         values = [value != 0 for value in values]  # Losses negate flags, which takes booleans.
     row = max((value.shape[ndim:] for value in values), key=len)
     if key in INDICES and row:  # Beside (time, environment) pairs, a slot is (slot, -1).

@@ -67,8 +67,10 @@ def _unit_and_keys(buffer: Any) -> tuple[Any, list[NestedKey]]:
     """The unit and the stored keys of one of our buffers. A stock buffer gives neither."""
     if not isinstance(buffer, BufferReader):
         return None, []
+    buffer._ensure_ready()
     records = buffer._records
-    return buffer.sample_unit, records.columns.keys if records.allocated else []
+    unit = buffer._sampling.unit_in_use if buffer._sampling else buffer.sample_unit
+    return unit, records.columns.keys if records.allocated else []
 
 
 class Description:
@@ -106,7 +108,8 @@ def draw(
 def _setup(buffer: Any) -> tuple[Any, ...]:
     """What decides the entries of its batches."""
     unit, stored = _unit_and_keys(buffer)
-    settings = _ANNEALED.sub("", repr(unit))
+    frames = buffer._frames if isinstance(buffer, BufferReader) else None
+    settings = _ANNEALED.sub("", repr(unit)), frames and frames._edits
     return type(buffer.sampler).__name__, settings, stored, len(buffer.transform)
 
 

@@ -8,6 +8,8 @@ later sample only allocates the entries, calls the kernels in order, and wraps t
 from collections.abc import Callable
 from functools import partial
 from itertools import starmap
+from operator import itemgetter
+from struct import Struct
 from typing import Any
 
 import numpy as np
@@ -23,12 +25,13 @@ from ..fields.reader import Reader
 from ..fields.return_to_go import ReturnToGo
 from ..index.arrays import Array
 from ..index.compiled import bind
-from ..index.labels import NO_INTS
+from ..index.labels import NO_FLAGS, NO_INTS
 from ..index.steps import Plan, edges
 from ..store import gather
-from ..store.entries import Entries, in_numpy, named
+from ..store.entries import Entries, in_numpy, named, under
 from ..store.keys import DONE_KEY, MASK_KEY, TERMINATED, TRUNCATED
 from ..store.programs import NotFusable
+from ..store.stacks import copy_stacks
 from ..store.stamps import stamp_slots
 from ..units.base import Transition
 from ..units.sequence import Sequence
@@ -67,7 +70,7 @@ class ReadProgram(Bindings):
         for field in unit._fields:
             bind_field(self, field, plan)
         if plan.opens is not None:
-            self._bind_fences()
+            self._bind_fences(plan.as_slices)
         self._bind_outputs(batch)
 
     def follow_annealing(self) -> bool:
@@ -92,14 +95,15 @@ class ReadProgram(Bindings):
 
         # Allocate, then run the kernels.
         out: list[Any] = [*map(torch.from_numpy, starmap(np.empty, self._allocations))]
-        self._addresses[: len(out)] = [*map(torch.Tensor.data_ptr, out)]
-        self._addresses.take(self._target_numbers, None, self._targets, "wrap")
+        self._set_targets(
+            *self._in_target_order([*map(torch.Tensor.data_ptr, out), *self._fixed_addresses])
+        )
         for call in self.calls:
             call()
         self._stamp_slots(stamp, self._generations)
         self._emit()
-        for column, slots, number in self._on_threads:
-            gather.copy_on_threads(column, slots, out[number])
+        for copy, number in self._on_threads:
+            copy(out[number])
 
         # Wrap.
         for number, shape in self._expansions:
@@ -139,14 +143,20 @@ class ReadProgram(Bindings):
         window_of = np.arange(count).repeat(size // count)
         self._weights = {key: np.array(values, order="C") for key, values in weights.items()}
         for key, values in (self._weights | {"anchor_index": self._as_index(self.anchors)}).items():
-            self.rows[key] = values, window_of
+            if size == count:
+                self.made[key] = values
+            else:
+                self.rows[key] = values, window_of
 
     def _load(self, plan: Any) -> None:
-        self.slots[:], self._valid[:] = plan.steps.slot.ravel(), plan.valid.ravel()
+        self.slots[:] = plan.steps.slot.ravel()
+        if plan.valid is not None:
+            self._valid[:] = plan.valid.ravel()
         for key, value in plan.entries.items():
             self._entries[key][...] = value
-        if plan.opens is not None:
+        if plan.masks is not None:
             self._steps[:], self._marks[2:] = plan.steps.step.ravel(), plan.masks.reshape(4, -1)
+        if plan.opens is not None:
             self._marks[0], self._marks[1] = plan.opens.ravel(), plan.closes.ravel()
 
     def _as_index(self, slots: Array) -> Array:
@@ -158,17 +168,19 @@ class ReadProgram(Bindings):
 
     # The fences
 
-    def _bind_fences(self) -> None:
+    def _bind_fences(self, as_slices: bool) -> None:
         """The flags are gathered into an array of the program's own, and fenced there."""
         size, columns = len(self.slots), self.read._columns
         if any(columns.flagged_groups) or DONE_KEY not in self.rows:
             raise NotFusable
         flags, stored = np.zeros((5, size), bool), np.array([key in self.rows for key in _FENCED])
         for key, row in zip(_FENCED, flags, strict=True):
+            if key not in self._example:  # Slices have is_init only if the records do.
+                continue
             if (self._example[key].dtype, self._example[key].numel()) != (torch.bool, size):
                 raise NotFusable
             self.made[key] = row
-        self._fence = [bind(kernels.fence, self._marks, self._steps, stored, flags)]
+        self._fence = [bind(kernels.fence, self._marks, self._steps, stored, as_slices, flags)]
 
     def _compute(self, rng: np.random.Generator) -> list[Any]:
         anchors = self.read.anchors._steps(self.anchors)
@@ -206,8 +218,7 @@ class ReadProgram(Bindings):
         # The addresses are the outputs', then those of the flags that the fence kernel edits, and
         # last a 0, which tells a kernel to skip an output.
         flags = [key for key in _FENCED if self._fence and key in self.rows]
-        fixed = [self.made[key].ctypes.data for key in flags]
-        self._addresses = np.array([0] * len(numbers) + fixed + [0], np.int64)
+        self._fixed_addresses = [self.made[key].ctypes.data for key in flags] + [0]
         gathered_to = numbers | {key: len(numbers) + at for at, key in enumerate(flags)}
         targets, order = np.zeros(2 * len(numbers), np.int64), list[int]()
 
@@ -220,7 +231,7 @@ class ReadProgram(Bindings):
         for key, (column, slots) in self.rows.items():
             self._check_size(numbers[key], column[:1].nbytes * len(slots))
             if gather.threads_pay(column, len(slots)):
-                self._on_threads.append((column, slots, numbers[key]))
+                self._on_threads.append((gather.on_threads(column, slots), numbers[key]))
             else:
                 groups.setdefault((id(slots), len(column)), []).append(key)
         for (_, capacity), keys in groups.items():
@@ -235,25 +246,33 @@ class ReadProgram(Bindings):
             self.call(gather.copy_either, which, rows, other_rows, sources, targets_of([key]))
 
         stacks = self.read._stacks
-        for pair, (frames, _) in stacks.pairs.items() if stacks else ():
-            wanted = {key: self.stacks[key] for key in pair if key in self.stacks}
-            columns, depth = list(frames.views.values()), len(stacks.offsets)  # type: ignore[union-attr]
+        for names, pair in stacks.pairs.items() if stacks else ():
+            wanted = {key: self.stacks[key] for key in names if key in self.stacks}
             for slots in {id(slots): slots for slots in wanted.values()}.values():
-                keys = [key if wanted.get(key) is slots else None for key in pair]
+                keys = [key if wanted.get(key) is slots else None for key in names]
+                rows = self._frame_rows(pair.key, slots)
                 for key in filter(None, keys):
-                    self._check_size(numbers[key], columns[0][:1].nbytes * depth * len(slots))
-                root, following = frames.views
-                past = self.source(root, self.shifted(slots, range(1 - depth, 1))[0])[1]
-                rows = past.reshape(-1, depth), self.source(following, slots)[1]
-                sources = gather.addresses(columns)
-                self.call(gather.copy_stacks, *rows, len(columns[0]), sources, targets_of(keys))
+                    self._check_size(numbers[key], pair.sources.width * rows[0].size)
+                self.call(copy_stacks, pair.sources, *rows, targets_of(keys))
 
         self.calls += self._fence
         for key, array in self.made.items():
             self._check_size(numbers[key], array.nbytes)
         sources, sizes = gather.addresses(array[None] for array in self.made.values()).T.copy()
         self._emit = bind(gather.copy_whole, sources, sizes, targets_of(list(self.made), numbers))
-        self._target_numbers, self._targets = np.array(order), targets[: len(order)]
+        self._in_target_order = itemgetter(*order)
+        self._set_targets = partial(Struct(f"{len(order)}q").pack_into, targets.data, 0)
+
+    def _frame_rows(self, key: NestedKey, slots: Array) -> tuple[Array, Array, Array]:
+        """For these records, the ``past``, ``valid`` and ``following`` of ``copy_stacks``."""
+        frames: Any = self.read._records.frames
+        past, _, valid = self.shifted(slots, range(1 - frames.N, 1))
+        if frames.store_next:
+            following = self.source(under("next", key), slots)[1]
+        else:
+            following = self.shifted(slots, [1])[0]
+        valid = valid if frames.padding == "constant" else NO_FLAGS
+        return self.source(key, past)[1].reshape(-1, frames.N), valid, following
 
     def _check_size(self, number: int, size: int) -> None:
         """Kernels write to bare addresses, so each output must have just the size of its source."""

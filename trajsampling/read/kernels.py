@@ -67,10 +67,11 @@ def discount(
 
 
 @kernel
-def fence(marks: FlagRows, steps: Ints, stored: Flags, flags: FlagRows) -> None:
+def fence(marks: FlagRows, steps: Ints, stored: Flags, as_slices: bool, flags: FlagRows) -> None:
     """The rows of ``flags`` are is_init, and the next is_init, done, terminated and truncated.
 
     ``stored`` says which of them the records have. ``marks`` says where windows open and close.
+    ``as_slices`` is as in a ``Plan``.
     """
     has_init, has_next_init, has_terminated, has_truncated = (
         stored[0],
@@ -81,17 +82,18 @@ def fence(marks: FlagRows, steps: Ints, stored: Flags, flags: FlagRows) -> None:
     opens, closes = marks[0], marks[1]
     init, next_init, done, terminated, truncated = flags[0], flags[1], flags[2], flags[3], flags[4]
     # One loop for each flag, and operators without branches, let the compiler use vectors.
+    fenced = not as_slices
     if not has_init:
         for at in range(len(steps)):
             init[at] = steps[at] == 0
     for at in range(len(steps)):
         init[at] |= opens[at]
     for at in range(len(steps)):
-        next_init[at] = opens[at] | (has_next_init & next_init[at])
+        next_init[at] = (fenced & opens[at]) | (has_next_init & next_init[at])
     if not has_terminated:
         for at in range(len(steps)):
-            terminated[at] = done[at] > (has_truncated & truncated[at])
+            terminated[at] = fenced & (done[at] > (has_truncated & truncated[at]))
     for at in range(len(steps)):
-        truncated[at] = (has_truncated & truncated[at]) | (closes[at] > terminated[at])
+        truncated[at] = (has_truncated & truncated[at]) | (closes[at] > (fenced & terminated[at]))
     for at in range(len(steps)):
         done[at] |= closes[at]

@@ -1,6 +1,6 @@
 """A sample, from top to bottom: draw, plan, and then read in the fused way or the general one."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from tensordict import NestedKey, TensorDict
 
+from .._checks import is_ours
+from ..fields.goal import Goal
 from ..fields.offsets import Offsets
 from ..fields.reader import Reader
 from ..index.arrays import Array, check_size, some
@@ -22,13 +24,14 @@ from ..units.base import Transition, WindowUnit
 from ..units.eligible import EMPTY, EligibleAnchors, demands, too_few
 from .fused import ReadProgram, plans_in_kernels
 from .general import read_entries
+from .seeding import Seeder
 from .where import Where
 
 
 def _is_built_in(part: object) -> bool:
     """Whether its class is one of ours, and no method has been replaced on the instance."""
-    ours = type(part).__module__.partition(".")[0] == __name__.partition(".")[0]
-    return ours and not any(callable(getattr(type(part), name, None)) for name in vars(part))
+    kind = type(part)
+    return is_ours(kind) and not any(callable(getattr(kind, name, None)) for name in vars(part))
 
 
 class Sampling:
@@ -42,6 +45,7 @@ class Sampling:
     _anchor_count: Any  # for one batch; None leaves the number to the sampler
     _built_in: bool  # whether the sampler, the unit and its fields are all ours
     _draws_uniformly: bool  # whether the draw can be made without calling the sampler
+    _unit_may_draw: bool  # whether the unit or one of its fields may use random numbers
     _plans_in_kernels: bool  # whether a program can plan the windows without calling the unit
 
     def __init__(
@@ -67,16 +71,23 @@ class Sampling:
         return Sampling, (self.records, self.sampler, self.unit, self.where, self.keys)
 
     @property
-    def edits(self) -> int:
-        """The number of assignments to settings that can affect a batch."""
+    def edits(self) -> list[Any]:
+        """It changes with each edit of a setting that can affect a batch."""
         parts = self.sampler, self.records.frames, self.unit, *self.unit._fields
-        return sum(part._edits for part in parts if part is not None)
+        found = [part._edits for part in parts if part is not None]
+        return found + [field._snapshot() for field in parts if type(field) is Offsets]
+
+    @property
+    def unit_in_use(self) -> WindowUnit:
+        """The buffer's unit, or the sampler's own once a draw has asked for it."""
+        return self.unit if self._eligible is None else self._eligible.unit
 
     def cache_key(self) -> list[Any]:
         """It changes whenever a batch's keys, shapes or source addresses might have changed."""
         records, unit = self.records, self.unit
         found = [records.columns, id(records.index.state), self.sampler._layout_edits]
         found += unit._layout_edits, records.frames and records.frames._layout_edits
+        found.append(records.boundary_frames and records.boundary_frames.allocation)
         for field in unit._fields:  # The dict of an Offsets field can be edited in place.
             found += field._layout_edits, type(field) is Offsets and field._snapshot()
         return found
@@ -85,12 +96,12 @@ class Sampling:
         self,
         batch_size: int | None,
         generator: torch.Generator | None,
-        stamp: int = 0,
+        make_stamp: Callable[[], int],
         chosen: Array | None = None,
     ) -> TensorDict:
         """One batch. If slots are ``chosen``, they are the anchors, and nothing is drawn.
 
-        ``stamp`` says which buffer drew the batch, and how. It becomes the high bits of
+        The stamp says which buffer drew the batch, and how. It becomes the high bits of
         ``index_generation``, so that a later ``write_back`` can recognise the batch.
         """
         # Decide, unless nothing has changed since the last sample.
@@ -100,7 +111,9 @@ class Sampling:
         changed = (self.cache_key(), batch_size) != self._decided_for or not self._built_in
         if changed or self.where is not None or counters.item(DISORDER):
             self._decide(batch_size)
-        if chosen is not None or not self.sampler._own_randomness:
+        stamp = make_stamp()
+        needs_seed = not self.sampler._own_randomness if chosen is None else self._unit_may_draw
+        if needs_seed:
             self._seeder.reseed(generator)
 
         # Draw.
@@ -160,6 +173,7 @@ class Sampling:
         built_in_unit = all(map(_is_built_in, (unit, *unit._fields)))
         self._built_in = built_in_unit and _is_built_in(self.sampler)
         self._draws_uniformly = self._built_in and self.sampler._is_uniform
+        self._unit_may_draw = not built_in_unit or Goal in map(type, unit._fields)
         self._plans_in_kernels = built_in_unit and unit is self.unit and plans_in_kernels(unit)
         self._decided_for = cache_key, batch_size
 
@@ -246,25 +260,3 @@ class Sampling:
                 "eligible_anchors()."
             )
         return anchors
-
-
-class Seeder:
-    """NumPy's random numbers, under the control of torch's seed."""
-
-    def __init__(self) -> None:
-        self.rng = np.random.Generator(np.random.PCG64(0))
-        self._state = self.rng.bit_generator.state
-        with torch.inference_mode(False):  # It is written to later, in any mode.
-            self._bits = torch.zeros(3, dtype=torch.int64, device="cpu")
-
-    def reseed(self, generator: torch.Generator | None) -> None:
-        """Make all that ``rng`` draws next depend on ``generator``, or on torch's global one."""
-        if generator is not None and generator.device.type == "cuda":
-            # Its seed and offset live on the host; reading its numbers back would synchronise.
-            offset = generator.get_offset()
-            generator.set_offset(offset + 4)
-            self.rng.bit_generator.state = np.random.PCG64([generator.initial_seed(), offset]).state
-            return
-        high, low, stream = self._bits.random_(generator=generator).tolist()
-        self._state["state"].update(state=high << 64 | low, inc=stream << 1 | 1)
-        self.rng.bit_generator.state = self._state

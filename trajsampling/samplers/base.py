@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable
 from contextvars import ContextVar, copy_context
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,7 @@ class Dispatch(type(Sampler)):  # type: ignore[misc]
             if cls in VARIANTS and not kwargs["replacement"]:
                 del kwargs["replacement"]
                 return VARIANTS[cls](*args, **kwargs)
-            if "replacement" not in inspect.signature(cls.__init__).parameters:
+            if "replacement" not in _arguments(cls):
                 check_replacement(cls, kwargs.pop("replacement"))
         _check_arguments(cls, args, kwargs)
         # Not through TorchRL's metaclass, which would keep the argument from a subclass.
@@ -41,7 +42,7 @@ class Dispatch(type(Sampler)):  # type: ignore[misc]
 
 def _check_arguments(cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     """TorchRL's samplers have the same names and other arguments, so say what ours take."""
-    if not getattr(cls.__init__, "__module__", "").startswith(__package__):
+    if not _checks.is_ours(cls.__init__):
         return
     signature = inspect.signature(cls.__init__)
     try:
@@ -54,6 +55,11 @@ def _check_arguments(cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
             f"{cls.__name__}({usage}). It takes no capacity, which it gets from the storage. The "
             "page 'Coming from TorchRL' says what becomes of each of TorchRL's options."
         ) from None
+
+
+@cache
+def _arguments(cls: Any) -> set[str]:
+    return set(inspect.signature(cls.__init__).parameters)
 
 
 def check_replacement(cls: Any, replacement: bool) -> None:
@@ -130,10 +136,13 @@ class AnchorSampler(SamplerBase, Settings, metaclass=Dispatch):
             self._epochs.bind(records.token)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "replacement" and type(self).__module__.startswith(f"{__package__}."):
+        if name == "replacement" and _checks.is_ours(type(self)):
             raise AttributeError(
                 "replacement decides a sampler's class. Build another, and pass it to set_sampler."
             )
+        # Other attributes of a user's class may be state that each draw changes.
+        if name in vars(self) and name not in self._rules and name in _arguments(type(self)):
+            self._edits += 1
         super().__setattr__(name, value)
 
     def __repr__(self) -> str:

@@ -46,6 +46,12 @@ class Epochs:
             self.queue = self.queue[np.sort(np.unique(self.queue, return_index=True)[1])]
             sampler.ran_out = self.over
 
+    def note_earlier_draw(self, uids: Array, number: int) -> None:
+        """After a load: a draw of that epoch, before all that :meth:`undo` knows of."""
+        queue, later, _ = self._earlier[0] if self._earlier else (self.queue, self.number, False)
+        queue = np.concatenate([uids, queue]) if number == later else uids
+        self._earlier.appendleft((queue, number, False))
+
     def bind(self, owner: str) -> None:
         if self._owner not in ("", owner):
             raise ValueError("This sampler keeps another buffer's epoch. Give each buffer its own.")

@@ -6,6 +6,7 @@ import numpy as np
 
 from .. import _settings
 from ..index.arrays import Array
+from ..index.compiled import Flags, Float32Rows, Floats, kernel
 from ..index.priorities import PER
 from ..index.steps import Steps
 from ..index.tree import Tree
@@ -14,13 +15,27 @@ from ..units.eligible import EligibleAnchors
 from .base import AnchorSampler
 
 
+@kernel
+def _to_masses(priorities: Floats, eligible: Flags, alpha: float, eps: float) -> None:
+    for at, priority in enumerate(priorities):
+        priorities[at] = (priority + eps) ** alpha if eligible[at] else 0.0
+
+
+@kernel
+def _weigh(masses: Floats, total: float, least: float, beta: float, out: Float32Rows) -> None:
+    for at, mass in enumerate(masses):
+        out[0, at], out[1, at] = mass / total, (least / mass) ** beta
+
+
 class _Masses(Tree):
     def __init__(self, capacity: int, alpha: float, eps: float) -> None:
         super().__init__(capacity, float)
         self.alpha, self.eps = alpha, eps
 
     def update(self, steps: Steps, eligible: Array) -> None:
-        self.set(steps.slot, np.where(eligible, (steps.priority + self.eps) ** self.alpha, 0))
+        masses = steps.priority
+        _to_masses(masses, eligible, self.alpha, float(self.eps))
+        self.set(steps.slot, masses)
 
 
 class PrioritizedSampler(AnchorSampler):
@@ -89,10 +104,8 @@ class PrioritizedSampler(AnchorSampler):
         slots = masses.draw(rng.random(count))
         mass = masses.leaves[slots]
         least = mass.min() if self.normalize == "batch" else masses.least
-        return eligible.at(slots), {
-            "anchor_probability": (mass / total).astype(np.float32),
-            "priority_weight": ((least / mass) ** float(self.beta)).astype(np.float32),
-        }
+        _weigh(mass, total, least, float(self.beta), out := np.empty((2, count), np.float32))
+        return eligible.at(slots), {"anchor_probability": out[0], "priority_weight": out[1]}
 
     def get_state(self) -> dict[str, Any]:
         return {"exponents": np.array([self.alpha, self.beta], float)}

@@ -19,7 +19,7 @@ from .values import CPU, as_tensor, upload
 WAYS = 6  # to find a record's row, which data/data_set.py lists
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 _ON_HOST = torch.empty(0, device=CPU)
-_FLAGS = ("is_init", *ROOT_ENDS)
+FLAGS = ("is_init", *ROOT_ENDS)
 
 
 def _flagged_groups(flags: list[NestedKey]) -> tuple[list[Any], list[Any]]:
@@ -86,7 +86,7 @@ class Columns:
         }
         # For compiled loops: an array, and the way to a record's row in it. Way 0 is its slot.
         self.sources = {key: (view, 0) for key, view in self.views.items()}
-        self.flags = [key for key in self.tensors if path(key)[-1] in _FLAGS]
+        self.flags = [key for key in self.tensors if path(key)[-1] in FLAGS]
         self.flagged_groups = _flagged_groups(self.flags)
         self._stacked = has_lazy_stack(contents)
         self.in_place = {} if self._stacked else self.views  # These are written through NumPy.

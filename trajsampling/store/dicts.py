@@ -34,13 +34,26 @@ def as_tensordict(data: Any, records: Records, *, timed: bool) -> TensorDictBase
         raise TypeError(
             f"A write must be a TensorDict or a dict, not a {type(data).__name__}.{fix}"
         )
+    if "index" in data and "anchor_index" not in data:  # A sampled batch may be written again.
+        raise KeyError(
+            "The write has an entry 'index', which a sample would replace with its slots. Give "
+            "the entry another name. If it came from a TorchRL buffer, leave it out."
+        )
     entries: Entries = {}
-    for key, value in _leaves(data, ()):
+    leaves = _leaves(data, ())
+    for key, value in leaves:
         if taken := [other for other in entries if overlap(key, other)]:
             raise KeyError(f"The write has both {key!r} and {taken[0]!r}. Give each entry once.")
         stored = records.allocated and key in records.columns.tensors
         entries[key] = _as_leaf(key, value, stored=stored)
     shape = _batch_shape(entries, records.keys.done or DONE_KEY, timed=timed)
+    for key, value in leaves if shape else ():
+        if type(value) is tuple and any(getattr(part, "ndim", 0) for part in value):
+            raise TypeError(
+                f"{key!r} is a tuple of arrays, which is ambiguous. If each array belongs to one "
+                "record, join them with np.stack. If they are the parts of a Tuple space, put "
+                "them in a dict."
+            )
     for key, value in entries.items():
         if tuple(value.shape[: len(shape)]) != shape:
             raise ValueError(

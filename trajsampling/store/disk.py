@@ -62,6 +62,10 @@ class SpaceAhead:
         self._capacity, self._start, self._stop = capacity, 0, 0
         self._ahead = _BYTES_AHEAD * capacity // max(sum(leaf.nbytes for leaf in self._leaves), 1)
 
+    @property
+    def needed(self) -> bool:
+        return bool(self._leaves)
+
     def claim(self, head: int, count: int) -> None:
         """Make sure of ``count`` slots from ``head`` on, round the end of the ring if need be."""
         if not self._leaves or self._start <= head <= self._stop - count:

@@ -123,8 +123,13 @@ def in_numpy(tensor: torch.Tensor) -> bool:
     return tensor.is_cpu and tensor.dtype in _NUMPY_DTYPES
 
 
+def bytes_of(rows: torch.Tensor) -> torch.Tensor:
+    return rows.reshape(-1).contiguous().view(torch.uint8).view(len(rows), -1)
+
+
 def equal_rows(first: torch.Tensor, second: torch.Tensor) -> Array:
-    """Which rows are equal. On a device, one flag for each row is all that comes back."""
-    if in_numpy(first) and in_numpy(second):  # Waking torch's threads costs more.
-        return (first.numpy() == second.numpy()).reshape(len(first), -1).all(1)
-    return (first == second).reshape(len(first), -1).all(1).numpy(force=True)
+    """Which rows have the same bytes. On a device, one flag for each row is all that comes back."""
+    first, second = bytes_of(first), bytes_of(second)
+    if first.is_cpu and second.is_cpu:  # Waking torch's threads costs more.
+        return (first.numpy() == second.numpy()).all(1)
+    return (first == second).all(1).numpy(force=True)

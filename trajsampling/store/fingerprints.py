@@ -158,7 +158,7 @@ def bound(arrays: Entries, key: NestedKey, out: Array) -> Callable[[], Any]:
     """A call that adds to ``out`` the fingerprints of whatever these arrays hold then."""
     root, following = arrays[key], arrays[under("next", key)]
     if not _are_words(root, following):
-        return lambda: np.add(out, of_entries(arrays, [key]), out)
+        return lambda: np.copyto(out, out + of_entries(arrays, [key]))
     return bind(_add, *_arguments(key, root, following), out)
 
 

@@ -9,89 +9,9 @@ from tensordict import NestedKey
 from torchrl.envs import CatFrames
 
 from .. import _checks, _settings
-from .entries import Entries, path, under
-
-_SIDE = 16  # Anything with a shorter side may be a table and no picture.
-
-
-def check_frames(
-    key: NestedKey, frames: torch.Tensor, following: torch.Tensor | None, dim: int, N: int
-) -> bool:
-    """Refuse to stack ``N`` of these ``[n, ...]`` frames along ``dim``, if that is a mistake.
-
-    ``following`` are their next frames. Returns whether later frames need no check: frames that
-    have hardly changed so far show nothing.
-    """
-    shape = list(frames.shape[1:])
-    if len(shape) < -dim:
-        raise ValueError(
-            f"{key!r} has shape {shape}, which has no dimension {dim}. Use dim=-1 for vectors, "
-            "or give images a channel dimension."
-        )
-    if N > 1 and _is_a_side_of_a_picture(key, frames, dim):
-        raise ValueError(
-            f"dim={dim} stacks {key!r}, of shape {shape}, along its height or width. Stack along "
-            "the channels: dim=-3 for CHW images, dim=-1 for HWC. An image that has no channel "
-            "dimension needs one."
-        )
-    if N == 1 or following is None or following.shape != frames.shape:
-        return True
-    settled = True
-    for count in (count for count in range(2, shape[dim] + 1) if shape[dim] % count == 0):
-        now, then = (_as_stacks(value, dim, count) for value in (frames, following))
-        if torch.equal(now[:, 1:], then[:, :-1]):  # Each step pushes the oldest part out.
-            if _is_a_stack(now, then, N):
-                raise ValueError(
-                    f"{key!r} is already a stack of {count} frames, and would be stacked twice. "
-                    "Store single frames, or write the stacks through a buffer that has "
-                    "FrameStack(..., unstack=True) or FrameStack.like(catframes)."
-                )
-            settled = False
-    return settled
-
-
-def telling_rows(frames: torch.Tensor, following: torch.Tensor | None) -> torch.Tensor:
-    """The records that are worth checking: the first few, and the first few that change."""
-    rows = torch.arange(len(frames), device=frames.device)
-    if following is None or following.shape != frames.shape:
-        return rows[:16]
-    changed = (frames != following).reshape(len(frames), -1).any(1)
-    return torch.cat([rows[:16], rows[changed][:16]])
-
-
-def _is_a_side_of_a_picture(key: NestedKey, frames: torch.Tensor, dim: int) -> bool:
-    """A table, such as one of agents and features, may have one sign of a picture, but not two."""
-    sizes = dict(zip((-1, -2, -3), reversed(frames.shape[1:]), strict=False))
-    channels = sizes.pop(min((-3, -1), key=sizes.__getitem__)) if len(sizes) == 3 else 0
-    if dim not in sizes or len(sizes) < 2 or min(sizes.values()) < max(_SIDE, channels + 1):
-        return False
-    signs = (
-        "pixels" in path(key)[-1],
-        frames.dtype == torch.uint8,
-        channels in (1, 3, 4),
-        len(set(sizes.values())) == 1,
-    )
-    return sum(signs) >= 2
-
-
-def _as_stacks(frames: torch.Tensor, dim: int, count: int) -> torch.Tensor:
-    """``[n, count, values]``: each record cut into so many parts along ``dim``."""
-    return frames.movedim(dim, 1).reshape(len(frames), count, -1)
-
-
-def _is_a_stack(now: torch.Tensor, then: torch.Tensor, N: int) -> bool:
-    """Other things shift too: a one-hot position, a preview of a track, a previous position."""
-    count, values = now.shape[1:]
-    moved = now[(now != then).flatten(1).any(1)].double().cpu()
-    if not len(moved):
-        return False
-    parts = moved[:, 1:].flatten(0, 1)
-    varied = len(parts.unique()) > 2 or len(parts.unique(dim=0)) > 2
-    # At an episode's first step, all but the newest frame are the same padding.
-    padded = count > 2 and bool((moved[:, :-1] == moved[:, :1]).flatten(1).all(1).any())
-    if count == 2 and len(parts.unique(dim=0)) < 3:  # A start and a position agree once.
-        return False
-    return varied and (padded or (count == N and values > 1))
+from ..index.arrays import Array
+from .entries import Entries, under
+from .frame_checks import check_frames, check_padding, check_shift, telling_rows
 
 
 class FrameStack(_settings.Settings):
@@ -101,7 +21,8 @@ class FrameStack(_settings.Settings):
     ``"next"``. An anchor needs ``N - 1`` more steps of history, as far as its episode had them.
 
     Frames that are clearly stacks already are refused, and so is a ``dim`` that is clearly an
-    image's height or width.
+    image's height or width. With ``unstack``, so are first writes whose stacks clearly have
+    another ``N``, ``dim`` or padding.
 
     Args:
         N: Frames in a stack.
@@ -197,34 +118,48 @@ class FrameStack(_settings.Settings):
     def __repr__(self) -> str:
         return f"FrameStack({self.N}, in_keys={list(self.in_keys)}, dim={self.dim})"
 
-    def _stores_as_given(self) -> bool:
-        """Whether :meth:`_strip` has nothing to do."""
-        in_place = self.in_keys == self.out_keys and not self.unstack
-        return in_place and self.store_next and self._inspected
+    def _unstored(self) -> list[NestedKey]:
+        """The ``out_keys`` that are dropped from a write, at the root and under "next" too."""
+        keys = set(self.out_keys) - set(self.in_keys)
+        return [*keys, *(under("next", key) for key in keys)]
 
-    def _strip(self, entries: Entries) -> None:
-        """Reduce the entries of a write to single frames."""
+    def _stacked(self) -> list[NestedKey]:
+        """The entries that a write holds as stacks, of which the newest frame is stored."""
+        keys = self.in_keys if self.unstack else ()
+        return [*keys, *(under("next", key) for key in keys)]
+
+    def _strip(self, entries: Entries, starts: Callable[[], Array]) -> None:
+        """Reduce the entries of a write to single frames. ``starts`` lists its steps 0."""
         for key in self.in_keys:
             for needed in [key] if self.store_next else [key, under("next", key)]:
                 if not isinstance(entries.get(needed), torch.Tensor):
-                    raise KeyError(
-                        f"The data has no tensor {needed!r}. Choose the FrameStack's in_keys "
-                        f"among {list(entries)}."
-                    )
-            if self.unstack:
-                for name in {key, under("next", key)} & entries.keys():
-                    entries[name] = self._newest(name, entries[name])
-        for key in set(self.out_keys) - set(self.in_keys):
+                    fix = f"Choose the FrameStack's in_keys among {list(entries)}."
+                    if needed != key:
+                        fix = (
+                            "With store_next=False, every write needs that entry. To change a "
+                            "stored record, use set_at_() or write_back()."
+                        )
+                    raise KeyError(f"The data has no tensor {needed!r}. {fix}")
+        settled = True
+        for key in self.in_keys if self.unstack and not self._inspected else ():
+            following = entries.get(under("next", key))
+            settled &= check_shift(key, entries[key], following, self.dim, self.N)
+            if not self.transform:
+                value = self.padding_value if self.padding == "constant" else None
+                check_padding(key, entries[key][starts().tolist()], self.dim, self.N, value)
+        for key in entries.keys() & self._stacked():
+            entries[key] = self._newest(key, entries[key])
+        for key in self._unstored():
             entries.pop(key, None)
-            entries.pop(under("next", key), None)
         if not self._inspected:
-            self._inspected = all([self._inspect(key, entries) for key in self.in_keys])
+            self._inspected = all([self._inspect(key, entries) for key in self.in_keys]) and settled
 
     def _newest(self, key: NestedKey, stacks: torch.Tensor) -> torch.Tensor:
         if stacks.ndim <= -self.dim or stacks.shape[self.dim] % self.N:
             raise ValueError(
                 f"{key!r} has shape {list(stacks.shape[1:])}, which is no stack of {self.N} along "
-                f"dimension {self.dim}. For single frames, use unstack=False."
+                f"dimension {self.dim}. For single frames, use unstack=False. A stored record "
+                "has single frames, so change it with set_at_() or write_back()."
             )
         return stacks.chunk(self.N, self.dim)[-1]
 

@@ -1,8 +1,10 @@
 """The fused way to append: check, label, store and commit as kernel calls that were bound once.
 
 A program copies a write into arrays of its own, so that every kernel's arguments stay the same.
-It handles only a write that goes as expected. Any other, such as one with padding, a late step or
-a break, it hands back untouched, and :mod:`.write` judges it.
+From the first stored byte to the last kernel no Python runs, so only a kill can split a write.
+
+A program handles only a write that goes as expected. Any other, such as one with padding, a late
+step or a break, it hands back untouched, and :mod:`.write` judges it.
 """
 
 import math
@@ -12,25 +14,17 @@ from typing import Any
 
 import numpy as np
 import torch
-from tensordict import NestedKey, unravel_key
+from tensordict import NestedKey
 
+from ..adapter import storages
 from ..index.arrays import Array
 from ..index.commit import commit
-from ..index.compiled import Flags, Int32s, IntRows, Ints, bind, kernel, memcpy
+from ..index.compiled import bind, in_turn
 from ..index.labels import NO_FLAGS, NO_INTS, NO_PRINTS, PIECE, RawLabels, cut
-from ..index.state import (
-    CANDIDATES,
-    CHAINING,
-    CHECKED,
-    HEAD,
-    STAGE,
-    STORING,
-    TOUCHED,
-    VACANCIES,
-    WRITES,
-    State,
-)
-from . import chaining, fingerprints, gather, joins, write
+from ..index.state import CANDIDATES, CHAINING, HEAD
+from . import chaining, fingerprints, gather, kernels
+from .entries import under
+from .frames import FrameStack
 from .keys import MASK_KEY, NO_SOURCE, TERMINATED, TRUNCATED, source_number
 from .programs import NotFusable
 from .records import Records
@@ -38,56 +32,15 @@ from .records import Records
 _MOST_BYTES = 2**20  # Beyond this, copying a write twice costs more than the general way does.
 
 
-@kernel
-def _prepare(
-    state: State,
-    raw: RawLabels,
-    real: Flags,
-    truncated: Flags,
-    terminated: Flags,
-    order: Ints,
-    ring: Ints,
-    cells: Int32s,
-    prints: IntRows,
-) -> bool:
-    """Fill in the slots and the truncations, and blank the scratch. False if there is padding."""
-    for at in range(len(ring)):
-        slot = state.counters[HEAD] + at
-        ring[at] = slot if slot < len(state.labels) else slot - len(state.labels)
-    for record in range(len(ring)):
-        if raw.id[record] == -1 or raw.env[record] >> 31 or (len(real) and not real[record]):
-            return False
-        raw.slot[record] = ring[order[record]]
-    for record in range(len(raw.truncated)):
-        cut_off = raw.done[record] and (not len(truncated) or truncated[record])
-        raw.truncated[record] = cut_off and not (len(terminated) and terminated[record])
-    for cell in range(len(cells)):
-        cells[cell] = 0
-    for record in range(prints.shape[1]):
-        prints[0, record] = prints[1, record] = 0
-    return True
-
-
-@kernel
-def _scatter(state: State, slots: Ints, columns: IntRows, sources: Ints) -> None:
-    """Mark the slots as being written, and then copy each stretch of consecutive ones."""
-    state.counters[STAGE] = STORING
-    for slot in slots:
-        state.labels[slot].rollout |= TOUCHED
-    first = 0
-    for end in range(1, len(slots) + 1):
-        if end == len(slots) or slots[end] != slots[end - 1] + 1:
-            for column, source in enumerate(sources):
-                target, width = columns[column, 0], columns[column, 1]
-                memcpy(target + slots[first] * width, source + first * width, (end - first) * width)
-            first = end
-
-
 def cache_key(records: Records) -> tuple[Any, ...]:
     """The write programs of these records are void once this changes."""
-    state, frames = records.index.state, records.frames
-    compared = state.counters.item(CANDIDATES), state.counters.item(CHAINING)
-    return records.columns, id(state), compared, frames and (frames._edits, frames._inspected)
+    compared = records.index.state.counters[[CANDIDATES, CHAINING]].tolist()
+    return records.columns, id(records.index.state), compared, _frames_key(records)
+
+
+def _frames_key(records: Records) -> tuple[Any, ...] | None:
+    frames, kept = records.frames, records.boundary_frames
+    return (frames._edits, frames._inspected, kept and kept.allocation) if frames else None
 
 
 def _largest_safe(kind: type, dtype: np.dtype[Any]) -> float | None:
@@ -113,39 +66,64 @@ class WriteProgram:
     """
 
     def __init__(
-        self, records: Records, schema: Any, rows: int, count: int, priority_key: NestedKey
+        self,
+        records: Records,
+        writer: Any,
+        schema: list[Any],
+        rows: int,
+        count: int,
+        priority_key: NestedKey,
     ) -> None:
         columns, frames, self._state = records.columns, records.frames, records.index.state
-        keys = [unravel_key((*prefix, name)) for prefix, name, *_ in schema[:-1]]
-        if not set(keys) == columns.leaves.keys() == columns.in_place.keys():
+        leaves = storages.leaves_in(schema)
+        keys = [key for key in leaves if not (frames and key in frames._unstored())]
+        # With store_next=False a write also has next frames, shaped as the stored frames.
+        kept = self._boundary_frames = records.boundary_frames
+        column_of = {key: key for key in columns.leaves}
+        column_of |= {under("next", key): key for key in (kept.keys if kept else ())}
+        if set(keys) != column_of.keys() or columns.leaves.keys() != columns.in_place.keys():
             raise NotFusable
         if "index" in keys or (records.index.prioritized and priority_key in keys):
             raise NotFusable
-        if frames and not frames._stores_as_given():
+        if frames and not frames._inspected:
             raise NotFusable
         # Only the general way refuses a write by a process that may only read.
         shared_with_readers = records.index.shared and not records.many_writers
         if shared_with_readers or count * columns.record_bytes > _MOST_BYTES:
             raise NotFusable
-        self._records, self._rows = records, rows
-        self._staged = {key: np.zeros_like(columns.views[key][:count]) for key in keys}
+        if (torchrl_counters := storages.counters(records.storage, writer)) is None:
+            raise NotFusable
+        self._records, self._columns = records, columns
+        self._frames_key = _frames_key(records)
+        self._rows = rows if records.keys.traj is None and records.keys.env is None else None
+        self._staged = {key: np.zeros_like(columns.views[column_of[key]][:count]) for key in keys}
         self._calls: list[Callable[[], Any]] = []
         self.in_order = np.zeros(count, np.int64)
-        """The slots of the write that was labelled last, in the ring's order."""
-        self._bind_staging(dict(zip(keys, schema, strict=False)))
-        self._bind_labelling(count)
-        sources = gather.addresses(self._staged.values())[:, 0].copy()
-        targets = gather.addresses(columns.views[key] for key in keys)
-        self._scatter = bind(_scatter, self._state, self._raw.slot, targets, sources)
+        """The slots of the latest write, in the ring's order."""
+        self._bind_staging(leaves)
+        self._bind_labelling(rows, count)
+        self._bind_storing(count)
+        self._call(
+            kernels.settle, self._state.counters, self.in_order, columns.width, *torchrl_counters
+        )
+        self.run = in_turn(self._calls)
+        """Label, store and commit the staged write; or change nothing, if it is unusual."""
+
+    def _call(self, kernel: Any, *arguments: Any) -> None:
+        self._calls.append(bind(kernel, *arguments))
 
     def _bind_staging(self, leaves: dict[NestedKey, Any]) -> None:
         """Tensors are copied by their addresses, in one call, and other values by NumPy."""
         self._arrays, self._limits, self._tensors, by_address = [], [], [], []
-        for at, (key, (_, _, kind, dtype, shape)) in enumerate(leaves.items()):
-            staged = self._staged[key]
+        frames = self._records.frames
+        for at, (key, (kind, dtype, shape)) in enumerate(leaves.items()):
+            if (staged := self._staged.get(key)) is None:
+                continue
+            if frames and key in frames._stacked():
+                staged = self._stacks_for(staged, shape, frames)
             if math.prod(shape) != staged.size:
                 raise NotFusable
-            if kind is torch.Tensor and dtype == self._records.columns.tensors[key].dtype:
+            if kind is torch.Tensor and dtype == torch.from_numpy(staged).dtype:
                 self._tensors.append(at)
                 by_address.append(staged[None])
                 continue
@@ -156,7 +134,18 @@ class WriteProgram:
         if by_address:
             targets, sizes = gather.addresses(by_address).T.copy()
             self._addresses = np.zeros_like(targets)
-            self._calls.append(bind(gather.copy_whole, self._addresses, sizes, targets))
+            self._copy_tensors = bind(gather.copy_whole, self._addresses, sizes, targets)
+
+    def _stacks_for(self, staged: Array, shape: tuple[int, ...], frames: FrameStack) -> Array:
+        """An array for stacks of this shape, whose newest frames are then copied to ``staged``."""
+        if not shape:  # A list, or a tensor on a device, shows no shape in the schema.
+            raise NotFusable
+        stacks = np.zeros(shape, staged.dtype)
+        newest = np.split(stacks, frames.N, frames.dim)[-1]
+        if newest.size != staged.size:
+            raise NotFusable
+        self._calls.append(partial(np.copyto, staged.reshape(newest.shape), newest))
+        return stacks
 
     def _staged_labels(self, key: NestedKey | None, absent: Array) -> Array:
         """The staged values of a key that labels records, in the dtype of ``absent``."""
@@ -172,15 +161,15 @@ class WriteProgram:
         self._calls.append(partial(np.copyto, widened, staged.ravel()))
         return widened
 
-    def _bind_labelling(self, count: int) -> None:
+    def _bind_labelling(self, rows: int, count: int) -> None:
         records, state, label = self._records, self._state, self._staged_labels
         used, width = records.keys.used(self._staged).get, records.columns.width
         if records.keys.traj is None and records.keys.env is None and records.keys.source:
             raise NotFusable
-        envs = label(used("env_key"), np.arange(self._rows).repeat(count // self._rows))
+        envs = label(used("env_key"), np.arange(rows).repeat(count // rows))
         done = label(used("done_key"), NO_FLAGS)
         why = [label(key, NO_FLAGS) for key in (TRUNCATED, TERMINATED)]
-        self._source = NO_SOURCE
+        self._source: int | None = NO_SOURCE
         self._raw = raw = RawLabels(
             np.zeros(count, np.int64),
             label(used("source_key"), np.full(count, NO_SOURCE)),
@@ -192,31 +181,56 @@ class WriteProgram:
             np.zeros_like(done) if any(map(len, why)) else NO_FLAGS,
         )
 
-        candidates = chaining.candidates(records)
+        candidates, counters = chaining.candidates(records), state.counters
+        compared = counters[[CANDIDATES, CHAINING]].tolist()
+        self._call(kernels.is_outdated, counters, *compared, len(candidates))
         prints = np.zeros((2, count), np.int64) if candidates else NO_PRINTS
-        compared = chaining.compared(records, candidates)
-        self._candidates = len(candidates)
-        self._fingerprints = [fingerprints.bound(self._staged, key, prints) for key in compared]
-
+        cells = np.zeros(4 * count, np.int32)
         order = np.arange(count).reshape(-1, width).T.flatten()
-        self._pieces, cells = np.zeros(2 * count, PIECE), np.zeros(4 * count, np.int32)
-        out, real = np.zeros((4, count), np.int64), label(MASK_KEY, NO_FLAGS)
-        self._prepare = bind(_prepare, state, raw, real, *why, order, self.in_order, cells, prints)
-        self._cut = bind(cut, state, raw, prints, records.keys.reuse, self._pieces, cells, out)
-        self._commit = bind(commit, state)
-        self._committed = out[2], out[3], np.zeros((2, count), np.int64), raw.slot
+        flags = kernels.RecordFlags(label(MASK_KEY, NO_FLAGS), *why)
+        filled = self.in_order, cells, prints
+        self._call(kernels.prepare, counters, len(state.labels), raw, flags, order, *filled)
+        for key in chaining.compared(records, candidates):
+            self._calls.append(fingerprints.bound(self._staged, key, prints))
+        self._pieces, self._piece_count = np.zeros(2 * count, PIECE), np.zeros(1, np.int64)
+        self._labels = np.zeros((4, count), np.int64)
+        found = self._pieces, cells, self._labels, self._piece_count
+        self._call(cut, state, raw, prints, records.keys.reuse, *found)
 
-    def try_label(self, values: list[Any], source: Any) -> bool:
-        """Check and label a write. If this is false, nothing has changed: take the general way."""
-        records, counter = self._records, self._state.counters.item
-        number = NO_SOURCE if source is None else source_number(source)
-        if records.keys.traj is None and records.keys.env is None:
-            if records.rows.get(number) != self._rows:
-                return False
-        if self._candidates and joins.due(counter(CHAINING), counter(CHECKED), self._candidates):
+    def _bind_storing(self, count: int) -> None:
+        state, columns, slots = self._state, self._columns, self._raw.slot
+        if self._boundary_frames:
+            needs_rescue, update_kept = self._boundary_frames.bound(
+                columns, self._staged, self.in_order, slots
+            )
+            self._calls.append(needs_rescue)
+        if columns.space.needed:
+            self._calls.append(lambda: columns.space.claim(state.counters.item(HEAD), count))
+        sources = gather.addresses(self._staged[key] for key in columns.views)[:, 0].copy()
+        targets = gather.addresses(columns.views.values())
+        pieces = self._pieces, self._piece_count
+        self._call(kernels.store, state.counters, state.labels, *pieces, slots, targets, sources)
+        scratch, prioritized = np.zeros((2, count), np.int64), len(state.priorities) > 0
+        self._call(commit, state, *pieces, *self._labels[2:], scratch, slots, count, prioritized)
+        if self._boundary_frames:
+            self._calls.append(update_kept)
+
+    def stage(self, values: list[Any], source: Any) -> bool:
+        """Copy a write into the program's arrays. If this is false, take the general way."""
+        records = self._records
+        if records.columns is not self._columns or records.index.state is not self._state:
             return False
+        if self._boundary_frames:
+            self._boundary_frames.reserve(len(self.in_order), self._boundary_frames.frames)
+        if records.frames and _frames_key(records) != self._frames_key:
+            return False
+        number = NO_SOURCE if source is None else source_number(source)
+        if self._rows and records.rows.get(number) != self._rows:
+            return False
+        if number != self._source and records.keys.source is None:
+            self._source = None  # After Ctrl-C in the next line, the next write fills it again.
+            self._raw.source[:], self._source = number, number
 
-        # Copy the values into the program's own arrays.
         for at, largest in self._limits:
             if not -largest <= values[at] <= largest:
                 return False
@@ -228,36 +242,5 @@ class WriteProgram:
             if 0 in addresses or any(map(torch.Tensor.is_neg, tensors)):  # These need torch.
                 return False
             self._addresses[:] = addresses
-        if number != self._source and records.keys.source is None:
-            self._raw.source[:], self._source = number, number
-        for call in self._calls:
-            call()
-
-        # Fingerprint the observations, and label the records.
-        if not self._prepare():
-            return False
-        for call in self._fingerprints:
-            call()
-        pieces, _, out_of_order, surprising, truncates_writes = self._cut()
-        if pieces < 0 or out_of_order or surprising or truncates_writes:
-            return False
-        self._labelled = self._pieces[:pieces]
-        vacancies = counter(VACANCIES)
-        return (
-            pieces <= vacancies or np.count_nonzero(self._labelled["trajectory"] < 0) <= vacancies
-        )
-
-    def store(self) -> None:
-        """Store and commit what :meth:`try_label` has accepted."""
-        records, state, count = self._records, self._state, len(self.in_order)
-        writes, head = state.counters.item(WRITES), state.counters.item(HEAD)
-        after, prioritized = (head + count) % len(state.labels), len(state.priorities) > 0
-
-        def change() -> None:
-            if state.counters.item(WRITES) == writes:
-                records.columns.space.claim(head, count)
-                self._scatter()
-                self._commit(self._labelled, *self._committed, after, prioritized)
-            write.settle(records, appended=True)
-
-        write.retry_then_raise(change)
+            self._copy_tensors()
+        return True

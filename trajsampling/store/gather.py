@@ -3,19 +3,20 @@
 import ctypes
 import mmap
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import numpy as np
 import torch
 from tensordict import NestedKey
 
 from ..index.arrays import Array
-from ..index.compiled import IntRows, Ints, inner, kernel, memcpy, prefetch
+from ..index.compiled import LINE, IntRows, Ints, inner, kernel, memcpy, prefetch
+from ..index.state import OUTSIDE
 
 _LEAD = 8  # stretches to ask for before they are copied, so that cache misses overlap
-_LINE, _MOST = 64, 2048  # Beyond so many bytes of a stretch, the processor asks by itself.
+_MOST = 2048  # Beyond so many bytes of a stretch, the processor asks by itself.
 _WIDE, _LARGE = 2**10, 2**21  # bytes of a row, and of all, from which torch's threads pay
-_OUTSIDE = "A slot lies outside the storage. Use only the Steps you were given."
 
 
 @inner
@@ -27,10 +28,10 @@ def _copy_each(slots: Ints, source: int, target: int, width: int) -> None:
 
 @inner
 def _ask(address: int, size: int) -> None:
-    address, end = address & -_LINE, address + min(size, _MOST)
+    address, end = address & -LINE, address + min(size, _MOST)
     while address < end:
         prefetch(address)
-        address += _LINE
+        address += LINE
 
 
 @inner
@@ -61,7 +62,7 @@ def copy_rows(
     starts, distinct, stretches = scratch[0], scratch[1], 0
     for at, slot in enumerate(slots):
         if not 0 <= slot < capacity:
-            raise IndexError(_OUTSIDE)
+            raise IndexError(OUTSIDE)
         if at and slot == slots[at - 1]:
             continue
         if (
@@ -77,7 +78,7 @@ def copy_rows(
 
     for column, target in enumerate(targets):  # Alone, an item of a constant width is one move.
         source, width = columns[column, 0], columns[column, 1]
-        if target and 2 * stretches > len(slots) and width <= 4 * _LINE:
+        if target and 2 * stretches > len(slots) and width <= 4 * LINE:
             if width == 1:
                 _copy_each(slots, source, target, 1)
             elif width == 4:
@@ -98,30 +99,6 @@ def copy_rows(
                 memcpy(target + at * width, source + slots[at] * width, count * width)
                 last = at + count - 1
                 _repeat(target + last * width, width, (starts[stretch + 1] - last) * width)
-
-
-@kernel
-def copy_stacks(
-    past: IntRows, following: Ints, capacity: int, columns: IntRows, targets: Ints
-) -> None:
-    """Stacks and next stacks, from rows of frames and rows of next frames. 0 is no target.
-
-    Each next stack is made while its record's frames are still in the cache.
-    """
-    frames, nexts, width, depth = columns[0, 0], columns[1, 0], columns[0, 1], past.shape[1]
-    for record, slots in enumerate(past):
-        for at, slot in enumerate(slots):
-            if not 0 <= slot < capacity:
-                raise IndexError(_OUTSIDE)
-            if targets[0]:
-                memcpy(targets[0] + (record * depth + at) * width, frames + slot * width, width)
-            if targets[1] and at:
-                memcpy(targets[1] + (record * depth + at - 1) * width, frames + slot * width, width)
-        newest = following[record]
-        if not 0 <= newest < capacity:
-            raise IndexError(_OUTSIDE)
-        if targets[1]:
-            memcpy(targets[1] + ((record + 1) * depth - 1) * width, nexts + newest * width, width)
 
 
 @inner
@@ -159,14 +136,17 @@ def addresses(views: Iterable[Array]) -> Array:
 
 
 def threads_pay(view: Array, rows: int) -> bool:
-    """Whether so many rows of this column are copied faster by :func:`copy_on_threads`."""
+    """Whether so many rows of this column are copied faster by :func:`on_threads`."""
     return view[:1].nbytes >= _WIDE and view[:1].nbytes * rows >= _LARGE
 
 
-def copy_on_threads(view: Array, slots: Array, out: torch.Tensor) -> None:
+def on_threads(view: Array, slots: Array) -> Callable[[torch.Tensor], Any]:
+    """A function that fills a tensor with the rows that ``slots`` names at the time of its call."""
     column = torch.from_numpy(view.reshape(len(view), -1).view(np.uint8))
-    rows = out.view(len(slots), -1).view(torch.uint8)
-    torch.index_select(column, 0, torch.from_numpy(slots), out=rows)
+    index, count = torch.from_numpy(slots), len(slots)
+    return lambda out: torch.index_select(
+        column, 0, index, out=out.view(count, -1).view(torch.uint8)
+    )
 
 
 def ask_for_huge_pages(columns: Iterable[Array]) -> None:
@@ -197,12 +177,5 @@ class Gather:
         scratch = np.empty((2, len(slots) + 1), np.int64)
         copy_rows(slots, self._capacity, self._columns, targets, scratch)
         for number in large:
-            copy_on_threads(self._wide[number], slots, out[number])
+            on_threads(self._wide[number], slots)(out[number])
         return dict(zip(self.views, out, strict=True))
-
-    def stacks(self, past: Array, following: Array, shape: tuple[int, ...]) -> list[torch.Tensor]:
-        """For a column of frames and one of next frames that is like it: both stacks, so shaped."""
-        out = [torch.from_numpy(np.empty(shape, dtype)) for _, dtype in self._rows]
-        targets = np.array([stack.data_ptr() for stack in out])
-        copy_stacks(past, following, self._capacity, self._columns, targets)
-        return out

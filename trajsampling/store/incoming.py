@@ -12,6 +12,7 @@ from torchrl.data import LazyMemmapStorage
 from ..adapter import storages
 from ..index.arrays import Array
 from ..index.labels import Labels, RawLabels
+from ..index.state import UNCOUNTED
 from . import chaining, fingerprints, joins
 from .entries import Entries, flatten, is_objects, nest, tensors, under
 from .frames import FrameStack
@@ -123,11 +124,16 @@ class Incoming:
             return None
         return as_priorities(magnitudes(self.entries[self.priority_key], len(self.envs), reduction))
 
-    def check(self, *, complete: bool, appending: bool) -> None:
-        """Reduce the entries to what is stored, in the storage's shapes and dtypes.
+    def has_observations_of(self, slots: Array) -> Array:
+        """Which records have the observations and next observations that their slots hold now."""
+        keys, entries = fingerprints.surest(self._candidates()), self._with_next_frames()
+        if not keys or not entries.keys() >= {*keys, *(under("next", key) for key in keys)}:
+            return np.zeros(len(slots), bool)
+        stored = fingerprints.of_slots(self.records, slots, keys)
+        return (fingerprints.of_entries(entries, keys) == stored).all(0)
 
-        Records that only replace themselves need not be ``complete``.
-        """
+    def check(self, *, appending: bool) -> None:
+        """Reduce the entries to what is stored, in the storage's shapes and dtypes."""
         records = self.records
         if records.index.prioritized and self.priority_key in self.entries:
             if not (records.allocated and self.priority_key in records.columns.leaves):
@@ -147,24 +153,28 @@ class Incoming:
             if appending and records.keys.step is ... and STEP_COUNTS[0] not in self.entries:
                 lacking = records.columns.tensors.keys() - self.entries.keys()
                 self._uncounted = [key for key in STEP_COUNTS if key in lacking]
-            self._conform(complete=complete)
+            self.conform(complete=appending)
 
     def _strip_frames(self, frames: FrameStack) -> None:
-        frames._strip(self.entries)
+        frames._strip(self.entries, self._starts)
+
+    def _starts(self) -> Array:
+        """The records that are known to be a step 0 before they are labelled."""
+        raw = self.records.keys.raw(self.entries, self.envs, self.envs)
+        if len(raw.is_init) or len(raw.step):
+            return np.flatnonzero(raw.is_init if len(raw.is_init) else raw.step == 0)
+        return np.arange(0 if len(self.records.index) or self.records.index.writes else 1)
 
     def count_steps(self, labels: Labels, slots: Array) -> None:
         """Give the step numbers that the index has found to a write that has none of its own."""
         if not self._uncounted:
             return
+        self.records.index.state.counters[UNCOUNTED] = True
         steps = np.empty(len(slots), np.int64)
         numbers = labels.step + labels.pieces["offset"].repeat(labels.pieces["size"])
         steps[np.argsort(slots)] = numbers[np.argsort(labels.slot)]
         for key in self._uncounted:
             self.entries[key] = self.records.columns.fit(key, steps + (key != STEP_COUNTS[0]))
-
-    def check_part(self) -> None:
-        """In place of :meth:`check`, for an update of some columns."""
-        self._conform(complete=False)
 
     def _check_new_keys(self) -> None:
         labelling = self.records.keys.used(self.entries).values()
@@ -180,7 +190,8 @@ class Incoming:
                 "observations. Include it from the first write, or exclude it from this one."
             )
 
-    def _conform(self, *, complete: bool = True) -> None:
+    def conform(self, *, complete: bool) -> None:
+        """Fit the entries to their columns. ``complete`` records must have all stored keys."""
         records, columns = self.records, self.records.columns
         if not self.entries.keys() <= columns.leaves.keys():
             self._check_new_keys()
@@ -215,4 +226,4 @@ class Incoming:
             storages.allocate(storage, example if storage.ndim == 2 else example[0])
         self.records.attach()
         ask_for_huge_pages(self.records.columns.views.values())
-        self._conform()
+        self.conform(complete=True)

@@ -12,14 +12,13 @@ import numpy as np
 from tensordict import NestedKey
 
 from ..index.arrays import Array
-from ..index.evidence import ENOUGH
+from ..index.evidence import ENOUGH, due
 from ..index.labels import NO_INTS, NO_PRINTS, Labels, RawLabels
 from ..index.state import CHAINING, CHECKED, DISORDER, DISTINCT, MISORDERED, UNSTORED, WRAPPED
 from ..index.steps import steps_at
 from . import chaining, fingerprints
 from .records import Records
 
-_FIRST_WRITES = 64  # So many are all judged, unless they have already shown which keys chain.
 _FEWEST, _MOST = 256, 2**14  # stored records that are judged along with a write
 _WHILE_DISORDERED = 16  # Every write is a surprise then, so only one in so many is judged.
 
@@ -112,13 +111,6 @@ def label(
         raise
     index.rechecking = False
     return Checked(labels._replace(disorder=MISORDERED * verdict.disordered), raw, prints)
-
-
-def due(believed: int, writes: int, candidates: int) -> bool:
-    """Whether to judge a write that is no surprise: the first ones, then ever more seldom."""
-    if writes & (writes - 1):  # It is no power of two.
-        return writes < _FIRST_WRITES and not believed
-    return writes < _FIRST_WRITES or believed != (1 << candidates) - 1
 
 
 def _newest(records: Records, most: int) -> Array:

@@ -12,7 +12,7 @@ from tensordict import NestedKey
 from ..index.arrays import Array, some
 from ..index.labels import ANY_STEP_0, NEVER, NO_FLAGS, NO_INTS, SECOND_STEP_0, RawLabels
 from .entries import Entries
-from .values import as_array, flags, has_id, integers
+from .values import all_set, flags, has_id, integers
 
 TRAJ_KEY = ("collector", "traj_ids")
 DONE_KEY = ("next", "done")
@@ -48,6 +48,16 @@ def terminated_from(done: Any, truncated: Any | None) -> Any:
     return done != 0 if truncated is None else (done != 0) & (truncated.reshape(done.shape) == 0)
 
 
+def terminal(entries: Entries, count: int) -> Array:
+    """Which of so many records are terminated. A flag that they lack counts as false."""
+    if TERMINATED in entries:
+        return all_set(entries[TERMINATED])
+    if DONE_KEY not in entries:
+        return np.zeros(count, bool)
+    truncated = all_set(entries[TRUNCATED]) if TRUNCATED in entries else None
+    return terminated_from(all_set(entries[DONE_KEY]), truncated)
+
+
 def source_number(source: Any) -> int:
     if source is None:
         return NO_SOURCE
@@ -63,15 +73,11 @@ def source_number(source: Any) -> int:
 
 def _only_truncated(entries: Entries, done: Array) -> Array:
     """Which records are done because they are truncated and not terminated."""
-    truncated = NO_FLAGS
-    if TRUNCATED in entries and not some(as_array(entries[TRUNCATED])):
-        return truncated
-    for key, wanted in ((TRUNCATED, True), (TERMINATED, False)):
-        if key in entries:
-            rows = as_array(entries[key]).astype(bool, copy=False).reshape(len(done), -1)
-            flag = rows[:, 0] if rows.shape[1] == 1 else rows.all(1)
-            done = truncated = done & (flag == wanted)
-    return truncated
+    if TRUNCATED not in entries and TERMINATED not in entries:
+        return NO_FLAGS
+    if TRUNCATED in entries:
+        done = done & all_set(entries[TRUNCATED])
+    return done & ~terminal(entries, len(done))
 
 
 class Keys(NamedTuple):

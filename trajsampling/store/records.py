@@ -13,6 +13,7 @@ from ..adapter.locks import Locks
 from ..adapter.read_only import ReadOnlyStorage
 from ..index.arrays import Array
 from ..index.index import Index
+from ..index.repair import evict_all
 from .boundary_frames import BoundaryFrames
 from .columns import Columns
 from .frames import FrameStack
@@ -127,8 +128,12 @@ class Records:
         """The next writer may be a new one that reuses ids, so order of arrival joins nothing."""
         self.index.state.table["loaded"] = self.keys.join != ()
 
-    def clear(self) -> None:
-        self.index.clear()
+    def clear(self, *, keep_ends: bool = False) -> None:
+        """With ``keep_ends``, remember how the unfinished trajectories ended."""
+        if keep_ends:
+            evict_all(self.index, by_row=self.keys.traj is None)
+        else:
+            self.index.clear()
         self.boundary_frames, self.rows = self._no_boundary_frames(self.index), {}
 
     @cached_property

@@ -8,7 +8,8 @@ from ..adapter import storages
 from ..index.arrays import Array, changes
 from ..index.labels import Labels, RawLabels
 from ..index.repair import void_touched
-from ..index.state import UNSTORED, WRAPPED
+from ..index.state import UNCOUNTED, UNSTORED, WRAPPED
+from ..index.steps import stored
 from . import chaining, fingerprints, joins, siblings
 from .keys import MASK_KEY, TERMINATED, TRUNCATED
 from .records import Records
@@ -37,7 +38,10 @@ def catch_up(
     """Make the index right for the storage. Returns the row that was written last, if known."""
     index, size = records.index, len(records.storage)
     if not size:
-        records.clear()
+        # If writes have neither step numbers nor is_init, only a chain shows that one goes on.
+        used = records.keys.used(records.columns.leaves) if records.allocated else {}
+        counted = used.keys() & {"step_key", "is_init"} and not index.state.counters[UNCOUNTED]
+        records.clear(keep_ends=index.chains and not counted)
         return newest
     void = siblings.void_slots(records)
     edited = size == len(index) and index.seen_cursor == (-1 if newest is None else newest)
@@ -53,10 +57,14 @@ def catch_up(
         )
     everyone = (records, *records.siblings())
     unstored = not edited and any(siblings.unstored(records, one.index) for one in everyone)
-    if not same.any():
+    if len(same) and not same.any():
         if size == index.capacity and (newest is None or edited or not len(index)):
             newest = _ask_writers(records, newest)
         raw = _in_order(records, newest, void, edited=edited)
+        if edited or size < index.capacity:  # No record was evicted, so a missing past stays so.
+            old = stored(index)
+            heads = old.slot[(old.before == 0) & (old.step > 0)]
+            raw = raw._replace(headless=np.isin(raw.slot, heads)) if len(heads) else raw
         records.clear()
         _commit(records, _label_ring(records, raw, newest, rows_written), unstored)
     else:

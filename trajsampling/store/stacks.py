@@ -1,15 +1,84 @@
 """Rebuilding frame stacks from the stored frames."""
 
+from typing import Any, NamedTuple
+
 import numpy as np
 import torch
 from tensordict import NestedKey
 
 from ..index.arrays import Array
+from ..index.compiled import LINE, Flags, Int32s, IntRows, Ints, inner, kernel, memcpy, prefetch
+from ..index.labels import NO_FLAGS
+from ..index.state import OUTSIDE
 from ..index.steps import Steps
 from .entries import Entries, in_numpy, under
-from .gather import Gather
 from .records import Records
 from .values import upload
+
+_FRAMES, _NEXTS, _PADDING, _KEPT = range(4)
+
+
+class Sources(NamedTuple):
+    """Where the frames of one key lie. An array that is not needed is empty."""
+
+    columns: IntRows  # the address and length of the frames, next frames, padding and kept frames
+    width: int  # the bytes of one frame
+    places: Int32s  # with store_next=False: each slot's place among the kept next frames
+
+
+@inner
+def _frame(sources: Sources, past: IntRows, valid: Flags, following: Ints, number: int) -> int:
+    """A frame's address. ``number`` counts each record's stack, and then its next frame."""
+    depth = past.shape[1]
+    record, at = divmod(number, depth + 1)
+    column, row = _NEXTS, following[record]
+    if at < depth:
+        padded = len(valid) and not valid[record * depth + at]
+        column, row = (_PADDING, 0) if padded else (_FRAMES, past[record, at])
+    elif len(sources.places) and sources.places[past[record, -1]] >= 0:
+        column, row = _KEPT, sources.places[past[record, -1]]
+    if not 0 <= row < sources.columns[column, 1]:
+        raise IndexError(OUTSIDE)
+    return sources.columns[column, 0] + row * sources.width
+
+
+@kernel
+def copy_stacks(
+    sources: Sources, past: IntRows, valid: Flags, following: Ints, targets: Ints
+) -> None:
+    """Copy stacks to the first target, and next stacks to the second. 0 is no target.
+
+    ``past`` has the rows of each record's stack, and ``following`` the row of its next frame. If
+    ``valid`` is not empty, it is false where a stack has constant padding.
+    """
+    depth, width, total = past.shape[1], sources.width, past.size + len(past)
+    source, in_lines = 0, width & -LINE
+    for number in range(-1, total):
+        upcoming = _frame(sources, past, valid, following, number + 1) if number + 1 < total else 0
+        record, at = divmod(number, depth + 1)
+        offset = (record * depth + at) * width
+        in_stack = targets[0] + offset if source and targets[0] and at < depth else 0
+        in_next_stack = targets[1] + offset - width if source and targets[1] and at else 0
+        # A frame is read once for both stacks, while the following frame is fetched line by line.
+        for line in range(0, in_lines, LINE):
+            prefetch(upcoming + line)
+            if in_stack:
+                memcpy(in_stack + line, source + line, LINE)
+            if in_next_stack:
+                memcpy(in_next_stack + line, source + line, LINE)
+        for target in (in_stack, in_next_stack):
+            if target:
+                memcpy(target + in_lines, source + in_lines, width - in_lines)
+        source = upcoming
+
+
+class Pair(NamedTuple):
+    """A stack and its next stack that are plain copies of frames, one after another."""
+
+    key: NestedKey  # of the frames
+    sources: Sources
+    shape: tuple[int, ...]  # of one stack
+    arrays: list[Array]  # These keep the addresses valid.
 
 
 class Stacks:
@@ -19,7 +88,7 @@ class Stacks:
         self.offsets = np.arange(1 - self.frames.N, 1)
         # The entries that are not read as stored: their frames' key, whether next, whether stacked.
         self.keys: dict[NestedKey, tuple[NestedKey, bool, bool]] = {}
-        self.pairs: dict[tuple[NestedKey, NestedKey], tuple[Gather, tuple[int, ...]]] = {}
+        self.pairs: dict[tuple[NestedKey, NestedKey], Pair] = {}
         for key, out in zip(self.frames.in_keys, self.frames.out_keys, strict=True):
             if not self.frames.store_next:
                 self.keys[under("next", key)] = key, True, False
@@ -38,14 +107,38 @@ class Stacks:
         self.frames._inspect(key, columns.gather(names, slots))
 
     def _pair(self, key: NestedKey, out: NestedKey) -> None:
-        """Frames whose stacks are plain copies of them, one after another, are read in one pass."""
-        frames, columns, names = self.frames, self.records.columns, (key, under("next", key))
-        views = {name: columns.sources[name][0] for name in names if name in columns.sources}
-        kinds = [(view.dtype, view.shape[1:]) for view in views.values()]
-        plain = frames.padding == "same" and not frames.transform and frames.store_next
-        if plain and len(kinds) == 2 and kinds[0] == kinds[1] and len(kinds[0][1]) == -frames.dim:
-            depth, *rest = kinds[0][1]
-            self.pairs[out, under("next", out)] = Gather(views), (depth * frames.N, *rest)
+        """Note a pair, if the kernel can copy these stacks."""
+        frames, columns, once = self.frames, self.records.columns, self.records.boundary_frames
+        names = key, key if once else under("next", key)
+        if frames.transform or not all(name in columns.sources for name in names):
+            return
+        roots, nexts = (columns.sources[name][0] for name in names)
+        kept = once.on_host(columns, key) if once else roots[:0]
+        if kept is None or (roots.dtype, roots.shape[1:]) != (nexts.dtype, nexts.shape[1:]):
+            return
+        if roots.ndim - 1 == -frames.dim:
+            padding = torch.from_numpy(np.zeros_like(roots[:1]))
+            if frames.padding == "constant":
+                padding.fill_(frames.padding_value)
+            arrays = [roots, nexts, padding.numpy(), kept]
+            table = np.array([(array.ctypes.data, len(array)) for array in arrays], np.int64)
+            sources = Sources(
+                table, roots[:1].nbytes, once.place if once else np.zeros(0, np.int32)
+            )
+            shape = (roots.shape[1] * frames.N, *roots.shape[2:])
+            self.pairs[out, under("next", out)] = Pair(key, sources, shape, arrays)
+
+    def _copy(self, pair: Pair, steps: Steps, past: Any, shape: tuple[int, ...]) -> list[Any]:
+        columns, dtype = self.records.columns, pair.arrays[0].dtype
+        if self.frames.store_next:
+            following = columns.rows(under("next", pair.key), steps.slot.ravel())
+        else:
+            following = steps.shift(1).slot
+        rows = columns.rows(pair.key, past.steps.slot)
+        valid = past.valid.ravel() if self.frames.padding == "constant" else NO_FLAGS
+        out = [torch.from_numpy(np.empty(shape + pair.shape, dtype)) for _ in range(2)]
+        copy_stacks(pair.sources, rows, valid, following, np.array([one.data_ptr() for one in out]))
+        return out
 
     def gather(self, names: list[NestedKey], steps: Steps) -> Entries:
         columns, boundary_frames = self.records.columns, self.records.boundary_frames
@@ -55,10 +148,9 @@ class Stacks:
         past = steps._reading(self.frames.N - 1).window(self.offsets)
         entries: Entries = {}
         pasts: Entries = {}
-        for pair, (copy, stack) in self.pairs.items():
-            if pair[0] in names and pair[1] in names:
-                rows, nexts = map(columns.rows, copy.views, (past.steps.slot, steps.slot.ravel()))
-                entries.update(zip(pair, copy.stacks(rows, nexts, shape + stack), strict=True))
+        for keys, pair in self.pairs.items():
+            if keys[0] in names and keys[1] in names:
+                entries.update(zip(keys, self._copy(pair, steps, past, shape), strict=True))
         for name in names:
             if name in entries:
                 continue

@@ -5,27 +5,9 @@ import numpy as np
 from ..index.arrays import Array
 from ..index.index import Index
 from .columns import Columns
-from .entries import Entries
-from .keys import DONE_KEY, TERMINATED, TRUNCATED, terminated_from
-from .values import as_array
+from .keys import DONE_KEY, TERMINATED, TRUNCATED, terminal
 
 END_KEYS = (DONE_KEY, TERMINATED, TRUNCATED)
-
-
-def terminal(entries: Entries, count: int) -> Array:
-    """``terminated``, in all of a record's values; where there is none, done and not truncated."""
-
-    def flag(key: tuple[str, str]) -> Array:
-        if key not in entries:
-            return np.zeros(count, bool)
-        values = as_array(entries[key]).astype(bool, copy=False).reshape(count, -1)
-        return values[:, 0] if values.shape[1] == 1 else values.all(1)
-
-    return (
-        flag(TERMINATED)
-        if TERMINATED in entries
-        else terminated_from(flag(DONE_KEY), flag(TRUNCATED))
-    )
 
 
 def _read(columns: Columns, slots: Array) -> Array:

@@ -53,6 +53,12 @@ def flags(name: object, value: Any) -> Array:
     return np.ascontiguousarray(array, bool)
 
 
+def all_set(value: Any) -> Array:
+    """One flag for each record, which is true if all of the record's values are."""
+    rows = as_array(value).astype(bool, copy=False).reshape(len(value), -1)
+    return rows[:, 0] if rows.shape[1] == 1 else rows.all(1)
+
+
 def as_tensor(value: Any) -> torch.Tensor:
     """Unlike ``torch.as_tensor``, this moves nothing to torch's default device."""
     return torch.from_numpy(value) if type(value) is np.ndarray else value

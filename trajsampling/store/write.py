@@ -19,9 +19,9 @@ from ..index.state import HEAD, SEEN_CURSOR, SIZE, WRITES
 from . import joins, siblings
 from .entries import Entries
 from .incoming import Incoming
+from .keys import terminal
 from .records import Records
 from .relabel import stored_labels, unchanged
-from .terminals import terminal
 
 
 def retry_then_raise(change: Callable[[], object]) -> None:
@@ -65,10 +65,12 @@ def write(
     # An assignment may leave the flags out, so after one the host reads its copy again.
     on_host = records.allocated and records.columns.on_host
     ended = None if on_host or not appending else terminal(incoming.entries, len(slots))
+    incoming.check(appending=appending)
     if not appending:
-        raw, same = _replacing(records, raw)
+        raw, same = _replacing(records, incoming, raw)
         raw, kept = raw.select(~same), raw.select(same)
-    incoming.check(complete=len(raw.slot) > 0, appending=appending)
+        incoming.conform(complete=len(raw.slot) > 0)  # A record that replaces itself may lack keys.
+        raw = _without_past(records, raw)
     # Label.
     new = incoming if appending else incoming.select(np.flatnonzero(~same))
     checked, rows = new.label(raw, appending=appending)
@@ -76,7 +78,6 @@ def write(
     incoming.count_steps(labels, slots)
     frames = records.boundary_frames
     writes, revision = index.writes, index.seen_revision
-    head = (index.head + len(slots) * appending) % index.capacity
     given = priorities is not None and index.prioritized
 
     def change() -> None:
@@ -98,8 +99,8 @@ def write(
             # Commit.
             if kept is not None:
                 index.amend(kept, renewed=True, given=given)
-            index.commit(labels, slots, head, given=given)
-        settle(records, appended=appending)
+            index.commit(labels, slots, len(slots) * appending, given=given)
+        _settle(records, appended=appending)
         if ended is not None and not records.columns.on_host:
             records.terminals.note(index, slots, ended, revision)
         if rows:
@@ -116,7 +117,7 @@ def write(
         frames.tidy(records.columns, slots)
 
 
-def settle(records: Records, *, appended: bool) -> None:
+def _settle(records: Records, *, appended: bool) -> None:
     """After a commit: bring the storage's own counters up to date, and end the change."""
     index, counter = records.index, records.index.state.counters.item
     head = counter(HEAD)
@@ -125,17 +126,37 @@ def settle(records: Records, *, appended: bool) -> None:
     index.settle(revision, counter(SEEN_CURSOR) if newest is None else newest, head)
 
 
-def _replacing(records: Records, raw: RawLabels) -> tuple[RawLabels, Array]:
+def _replacing(records: Records, incoming: Incoming, raw: RawLabels) -> tuple[RawLabels, Array]:
     """Assigned records' labels, and which replace their own step and so keep their place."""
-    same = unchanged(records, raw)
-    if records.keys.traj is None:  # Then only an assignment to all slots can show it.
-        whole = 1 < len(same) == len(records.index) and same.all()
-        same[:] = whole and (stored_labels(records, raw.slot).done == raw.done).all()
-    if records.keys.traj is None or records.keys.env is None:
+    keys, same = records.keys, unchanged(records, raw)
+    if keys.traj is None or keys.env is None:
         # An assigned record is in no environment's stream, so it gets a row that no write uses.
         apart = -1 - raw.env
-        raw = raw._replace(env=apart, id=apart if records.keys.traj is None else raw.id)
+        raw = raw._replace(env=apart, id=apart if keys.traj is None else raw.id)
+    if keys.traj is not None:
+        return raw, same
+    # Without ids, a step is known by its observations, or else by an assignment to all slots.
+    whole = 1 < len(same) == len(records.index) and same.all()
+    if not (whole and (stored_labels(records, raw.slot).done == raw.done).all()):
+        same &= incoming.has_observations_of(raw.slot)
     return raw, same
+
+
+def _without_past(records: Records, raw: RawLabels) -> RawLabels:
+    """Mark the assigned records that must not pass for a step 0 just because they come first.
+
+    A record stays unmarked if its id is new, or if this assignment ends an episode in the slot
+    before the record.
+    """
+    table = records.index.state.table
+    gaps = raw.slot - np.arange(len(raw.slot)) * records.columns.width
+    headless = changes(raw.env, gaps) | (~np.roll(raw.done, 1) if len(raw.done) else True)
+    if records.keys.traj is None:
+        # All assignments share their rows, so their order alone must not join them.
+        table["loaded"][table["env"] < 0] = records.keys.join != ()
+    else:
+        headless &= np.isin(raw.id, table["id"][table["last"] >= 0])
+    return raw._replace(headless=headless)
 
 
 def next_slots(records: Records, incoming: Incoming) -> tuple[Array, Array, slice | None]:
@@ -185,7 +206,7 @@ def replace(records: Records, incoming: Incoming, slots: Array) -> None:
         priorities = incoming.priorities() if index.prioritized else None
         return write(records, incoming, slots, priorities, appending=False)
     guard_frames(records, list(entries))
-    incoming.check_part()
+    incoming.conform(complete=False)
     retry_then_raise(incoming.make_room)
     patch(records, incoming.entries, slots)
 
@@ -200,7 +221,7 @@ def patch(records: Records, entries: Entries, slots: Array) -> None:
         index.begin(slots)
         records.columns.write(entries, slots)
         index.end(slots)
-        settle(records, appended=False)
+        _settle(records, appended=False)
 
     retry_then_raise(change)
     if not any(key in records.columns.flags for key in entries):

@@ -43,15 +43,19 @@ def _reach(part: WindowUnit) -> tuple[int, int] | None:
 
 def _rule_edits(part: WindowUnit) -> int:
     """A number that changes with each assignment that could change what it admits."""
-    return part._edits if part._has_rules or "eligible" in vars(part) else 0
+    if not (part._has_rules or "eligible" in vars(part)):
+        return 0
+    wrapped = [value for value in vars(part).values() if isinstance(value, WindowUnit)]
+    return part._edits + sum(unit._edits for unit in wrapped)
 
 
 def demands(unit: WindowUnit) -> list[Any]:
     """If any of this changes, what is known of the unit's eligibility is void."""
-    return [
+    parts = [
         (part, part.history, part.future, _reach(part), part.needs_end, _rule_edits(part))
         for part in (unit, *unit._fields)
     ]
+    return [unit.crosses_resets, *parts]
 
 
 def _needs_only_extent(part: WindowUnit) -> bool:

@@ -35,7 +35,10 @@ class Slice(WindowUnit):
 
     def plan(self, anchors: Steps, rng: np.random.Generator) -> Plan:
         sizes = np.minimum(anchors.after + 1, self.length)
-        plan = anchors.span(sizes)
+        if self.strict:  # Without sizes, all batches have one layout, so a program can be bound.
+            plan = Plan(anchors, anchors.window(np.arange(self.length)).steps.reshape(-1))
+        else:
+            plan = anchors.span(sizes)
         opens, closes = np.zeros((2, len(plan.steps)), bool)
         ends = sizes.cumsum()
         opens[ends - sizes] = closes[ends - 1] = True
