@@ -8,7 +8,7 @@ class Refused(Exception):
 
 
 class Ambiguous(Exception):
-    """Records were written twice, and the rules do not say which episode a later one continues."""
+    """The rules leave open which episode a record continues, or whether the order is refused."""
 
 
 class Episode:
@@ -54,13 +54,14 @@ class Oracle:
         self.capacity, self.width, self.chains = capacity, width, chains
         self.slots, self.names, self.lanes = {}, {}, {}
         self.waiting = []  # (name, episode): unfinished, though another has the name now
+        self.arrivals = []  # (name, data) of each record that was appended
         self.head = self.rollouts = self.size = 0
 
     def empty(self, counted):
         """`counted` says that the records have step numbers or is_init."""
         self._evict(list(self.slots))
         self.waiting = [*self.waiting, *self.names.items()] if self.chains and not counted else []
-        self.names = {}
+        self.names, self.arrivals = {}, []
         self.head = self.size = 0
 
     def load(self):
@@ -77,9 +78,30 @@ class Oracle:
             slots = range(count)
         lanes = [lane for lane, row in enumerate(rows) for _ in row]
         slots = [(self.head + slot) % self.capacity for slot in slots]
-        self._write(slots, [data for row in rows for data in row], lanes, source)
+        records = [data for row in rows for data in row]
+        self._write(slots, records, lanes, source)
+        names = [(source, data.get("id", lane)) for data, lane in zip(records, lanes, strict=True)]
+        self.arrivals += zip(names, records, strict=True)
+        if self.chains and self._may_pass_for_misordered():
+            raise Ambiguous
         self.size = min(self.size + count, self.capacity)
         self.head = (self.head + count) % self.capacity
+
+    def _may_pass_for_misordered(self):
+        """Whether many step numbers claim a false join, several because the true one came later.
+
+        The buffer refuses windows if that is so for a large share of the joins that it looks at.
+        """
+        previous, false, early = {}, 0, 0
+        for at, (name, data) in enumerate(self.arrivals):
+            before, previous[name] = previous.get(name), data
+            claimed = before and "step" in data and data["step"] == before["step"] + 1
+            if claimed and before["next_frame"] != data["frame"]:
+                false += 1
+                early += any(
+                    later["next_frame"] == data["frame"] for _, later in self.arrivals[at:]
+                )
+        return false >= 8 and early >= 3
 
     def fail(self, count):
         """A write that stopped half-way costs the records that it would have evicted."""
