@@ -253,3 +253,28 @@ def test_a_mix_follows_the_frames_of_a_member_that_has_no_rows():
     mix.sample()
     frames.N = 3
     assert mix.sample()["pixels"].shape[:2] == (2, 3)
+
+
+class KeepsAUnit(ts.AnchorSampler):
+    def __init__(self, unit):
+        self.unit = unit
+
+    def own_unit(self, batch_size):
+        return self.unit, batch_size
+
+
+class WrapsAUnit(ts.WindowUnit):
+    def __init__(self, inner):
+        self.inner = inner
+
+    def eligible(self, steps):
+        return self.inner.eligible(steps)
+
+
+@pytest.mark.parametrize("option, holder", [("sampler", KeepsAUnit), ("sample_unit", WrapsAUnit)])
+def test_an_assignment_to_a_unit_inside_another_part_drops_prefetched_batches(option, holder):
+    inner = sequence(2)
+    rb = buffer(DATA, prefetch=2, batch_size=40, **{option: holder(inner)})
+    rb.sample(), rb.synchronize()
+    inner.stride = 6
+    assert anchors([rb.sample()]) == [0, 6]

@@ -11,12 +11,12 @@ from ..adapter.buffers import bump_generations
 from ..adapter.storages import leaves
 from ..index.arrays import Array, some
 from ..index.state import TOUCHED
+from ..read.drawings import still_stored
 from ..store.entries import named
 from ..store.records import Records
 from ..store.sync import accept, sync
 from ..store.values import as_array
 from ..store.write import guard_frames, log_edit, retry_then_raise
-from .drawings import still_stored
 
 
 def addressed(records: Records, index: Any) -> Array:

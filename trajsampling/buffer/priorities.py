@@ -13,11 +13,11 @@ from ..index.arrays import Array, changes, some
 from ..index.compiled import bind
 from ..index.labels import NO_INTS
 from ..index.priorities import BAD_PRIORITY, PER, from_errors, set_priorities
+from ..read import drawings
 from ..store.records import Records
 from ..store.stamps import is_stamped
 from ..store.values import as_array, as_priorities, magnitudes
 from ..store.write import retry_then_raise
-from . import drawings
 
 _from_errors = bind(from_errors)
 

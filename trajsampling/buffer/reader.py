@@ -15,6 +15,7 @@ from ..adapter.samplers import draw_from
 from ..adapter.storages import entry, picked
 from ..index.arrays import Array
 from ..index.priorities import set_priorities
+from ..read import drawings
 from ..read.sampling import Sampling
 from ..samplers.prioritized import PrioritizedSampler
 from ..samplers.uniform import RandomSampler
@@ -23,7 +24,7 @@ from ..store.sync import sync
 from ..store.values import as_array
 from ..store.write import patch
 from ..units.eligible import EMPTY
-from . import drawings, priorities, queries, write_back
+from . import priorities, queries, write_back
 from .setup import BufferSetup, check_whole
 from .stock_samplers import StockAnchorSampler
 from .write_back import KeysToWrite
@@ -32,11 +33,6 @@ _INFO = "index anchor_index index_generation validity_mask learning_mask priorit
 
 
 class BufferReader(BufferSetup):
-    def _take_locks(self, *, sharing: bool = False) -> None:
-        """A reader does this whenever it takes up some records, so it also signs in with them."""
-        super()._take_locks(sharing=sharing)
-        self._records.stamps.readers.add(self)
-
     def sample(
         self, batch_size: int | None = None, return_info: bool = False, *args: Any, **kwargs: Any
     ) -> Any:
@@ -61,8 +57,7 @@ class BufferReader(BufferSetup):
     def _refresh(self) -> dict[Any, Any] | None:
         """Drop prefetched batches that are out of date. Returns the info of the next one."""
         if self._edits() != self._edits_seen:
-            with self._without_prefetched():
-                pass
+            self._drop_prefetched()
         return self._next_prefetched()
 
     def _own_sample(self, batch_size: int) -> tuple[TensorDict, dict[Any, Any]] | None:
@@ -78,7 +73,7 @@ class BufferReader(BufferSetup):
         if type(self._sampling.sampler) is StockAnchorSampler:
             # TorchRL gives its sampler the generator only in set_rng, so not in a view or later.
             draw_from(self.sampler, generator)
-        batch = self._sampling.sample(batch_size, generator, self._stamp)
+        batch = self._sampling.sample(batch_size, generator, self._transformed_keys())
         info = picked(batch, _INFO)
         if epochs := self._sampling.sampler._epochs:
             info["epoch"] = epochs.number
@@ -86,7 +81,7 @@ class BufferReader(BufferSetup):
 
     def _stamp(self) -> int:
         """What marks a batch as this buffer's, and as drawn with this reader's settings now."""
-        return drawings.stamp(self._sampling or self._indexed(), self._transformed_keys())
+        return self._indexed().stamp(self._transformed_keys())
 
     def _claim_prefetched(self) -> None:
         for batch, info in self._prefetched() if self._sampling else ():
@@ -161,8 +156,8 @@ class BufferReader(BufferSetup):
                     "windows() takes one index for each window, and at least one. Of a [B, T] "
                     'batch, pass batch["anchor_index"][:, 0].'
                 )
-            slots, sampling = records.slots(anchors).ravel(), self._indexed()
-            batch = sampling.sample(self.batch_size, self._generator(), self._stamp, slots)
+            slots, transforms = records.slots(anchors).ravel(), self._transformed_keys()
+            batch = self._indexed().sample(self.batch_size, self._generator(), transforms, slots)
         return self._finished(batch, picked(batch, _INFO))[0]
 
     def write_back(self, batch: TensorDictBase, keys: KeysToWrite) -> None:
@@ -284,7 +279,7 @@ class BufferReader(BufferSetup):
         sampler, theirs = self.sampler, self._their_priorities
         rule, reduction = None, "max"
         if isinstance(sampler, PrioritizedSampler):
-            rule = sampler.per, sampler.eta
+            rule = sampler._priority_rule
         elif theirs:
             rule, reduction = ("sequence", 1.0), sampler.reduction
         elif not self._records.index.prioritized:

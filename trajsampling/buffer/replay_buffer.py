@@ -313,8 +313,7 @@ class ReplayBuffer(BufferReader):
         """Any buffer on the storage may have prefetched records that are gone now."""
         for buffer in list(storages.buffers_of(self.storage)):
             if isinstance(buffer, BufferReader) and (own or buffer is not self):
-                with buffer._without_prefetched():
-                    pass
+                buffer._drop_prefetched()
 
     def empty(self, empty_write_count: bool = True) -> None:
         """Drop all records and any prefetched batches, and free all ids for new trajectories.

@@ -72,6 +72,20 @@ class BufferSetup(buffers.BufferBase):
     def _locks_in_use(self) -> Locks:
         return self._records.locks
 
+    def _take_locks(self, *, sharing: bool = False) -> None:
+        """A reader does this when it is made or unpickled, so here it joins the others."""
+        super()._take_locks(sharing=sharing)
+        self._readers.add(self)
+        self._records.stamps.readers = self._readers
+
+    @cached_property
+    def _readers(self) -> WeakSet[BufferSetup]:
+        """The buffer and its views."""
+        return WeakSet()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "_readers"}
+
     def _check_read_by_torchrl(self) -> None:
         settings = self._given_unit, self._frames, self._where, self._batch_keys
         if any(setting is not None for setting in settings):
@@ -154,6 +168,10 @@ class BufferSetup(buffers.BufferBase):
             self._note_edits()
             yield
 
+    def _drop_prefetched(self) -> None:
+        with self._without_prefetched():
+            pass
+
     def _note_edits(self) -> None:
         """Any batch that is prefetched from now on has the present settings."""
         self._edits_seen = self._edits()
@@ -209,17 +227,9 @@ class BufferSetup(buffers.BufferBase):
         self._align_writer()
         return previous
 
-    @cached_property
-    def _views(self) -> WeakSet[BufferSetup]:
-        """Each view signs in when it is made or unpickled, so this set is not pickled."""
-        return WeakSet()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name != "_views"}
-
     def _reset_samplers(self, *, own: bool) -> None:
         """Tell the views' samplers, and perhaps the buffer's, that all records were replaced."""
-        for reader in [*self._views, self]:
+        for reader in list(self._readers):
             if reader.sampler is self.sampler and not own:
                 continue
             if isinstance(reader.sampler, (AnchorSampler, torchrl.SamplerWithoutReplacement)):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from multiprocessing.context import get_spawning_popen
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from tensordict import NestedKey
@@ -120,9 +121,9 @@ class View(BufferReader):
                     self._records = before  # The next call must not read the old storage either.
                     raise
 
-    def _take_locks(self, *, sharing: bool = False) -> None:
-        super()._take_locks(sharing=sharing)
-        self._buffer._views.add(self)
+    @property
+    def _readers(self) -> WeakSet[Any]:
+        return self._buffer._readers
 
     def __getstate__(self) -> dict[str, Any]:
         """The buffer brings the records, and may copy them. They are taken from it at first use."""

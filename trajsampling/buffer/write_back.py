@@ -9,13 +9,13 @@ from .. import _checks
 from ..adapter.storages import leaves
 from ..index.arrays import Array
 from ..index.labels import NO_INTS
+from ..read import drawings
 from ..store import write
 from ..store.entries import Entries, flatten, named, path
 from ..store.keys import MASK_KEY
 from ..store.records import Records
 from ..store.stamps import Drawing
 from ..store.values import as_array, upload
-from . import drawings
 
 KeysToWrite = Iterable[NestedKey] | Mapping[NestedKey, NestedKey]
 

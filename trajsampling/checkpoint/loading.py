@@ -76,8 +76,7 @@ def _take_up_prefetched(buffer: Any, header: Header) -> None:
             epochs.note_earlier_draw(steps_at(records.index, slots).uid, int(info["epoch"]))
     ours = reading_checksum(buffer)
     if (header.get("reading", ours) if header else 0) != ours:  # Formats 1 and 2 do not say.
-        with buffer._without_prefetched():
-            pass
+        buffer._drop_prefetched()
 
 
 def finish(records: Records) -> None:

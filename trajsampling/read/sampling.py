@@ -1,6 +1,6 @@
 """A sample, from top to bottom: draw, plan, and then read in the fused way or the general one."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 from tensordict import NestedKey, TensorDict
 
 from .._checks import is_ours
+from .._settings import Settings
 from ..fields.goal import Goal
 from ..fields.offsets import Offsets
 from ..fields.reader import Reader
@@ -22,6 +23,7 @@ from ..store.records import Records
 from ..store.stamps import COUNT, Drawing, stamp_slots
 from ..units.base import Transition, WindowUnit
 from ..units.eligible import EMPTY, EligibleAnchors, demands, too_few
+from .drawings import Transformed, describe
 from .fused import ReadProgram, plans_in_kernels
 from .general import read_entries
 from .seeding import Seeder
@@ -64,8 +66,7 @@ class Sampling:
         self._frame_edits = 0
         self._decided_for: tuple[Any, Any] = None, None  # a cache key and a batch size
         self.programs = Programs()
-        # buffer/drawings.py keeps here how the last batch was drawn: (settings, number, Drawing).
-        self.last_drawing: tuple[Any, int, Drawing] | None = None
+        self._drawing: tuple[Any, int, Drawing] | None = None  # the settings, its number, itself
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Sampling, (self.records, self.sampler, self.unit, self.where, self.keys)
@@ -73,9 +74,12 @@ class Sampling:
     @property
     def edits(self) -> list[Any]:
         """It changes with each edit of a setting that can affect a batch."""
-        parts = self.sampler, self.records.frames, self.unit, *self.unit._fields
-        found = [part._edits for part in parts if part is not None]
-        return found + [field._snapshot() for field in parts if type(field) is Offsets]
+        parts: list[Any] = [self.sampler, self.unit, *filter(None, [self.records.frames])]
+        for part in parts:  # A user's sampler or unit may keep another unit in an attribute.
+            for held in [*getattr(part, "_fields", ()), *vars(part).values()]:
+                if isinstance(held, Settings) and not any(held is known for known in parts):
+                    parts.append(held)
+        return [(part._edits, type(part) is Offsets and part._snapshot()) for part in parts]
 
     @property
     def unit_in_use(self) -> WindowUnit:
@@ -92,26 +96,42 @@ class Sampling:
             found += field._layout_edits, type(field) is Offsets and field._snapshot()
         return found
 
+    def stamp(self, transforms: Transformed, cache_key: list[Any] | None = None) -> int:
+        """The high bits of ``index_generation``: which buffer draws a batch now, and how.
+
+        By them, a later ``write_back`` or priority update recognises the batch.
+        """
+        records, unit = self.records, self.unit_in_use
+        if not records.allocated:  # No batch can be drawn.
+            return 0
+        settings = cache_key or self.cache_key(), unit._fields, transforms
+        if self._drawing is None or self._drawing[0] != settings:
+            drawing = describe(records, self.sampler, unit, transforms)
+            self._drawing = settings, drawing.number(), drawing
+        _, number, drawing = self._drawing
+        records.stamps.drawings[number] = drawing
+        return records.stamps.identity | number
+
     def sample(
         self,
         batch_size: int | None,
         generator: torch.Generator | None,
-        make_stamp: Callable[[], int],
+        transforms: Transformed,
         chosen: Array | None = None,
     ) -> TensorDict:
         """One batch. If slots are ``chosen``, they are the anchors, and nothing is drawn.
 
-        The stamp says which buffer drew the batch, and how. It becomes the high bits of
-        ``index_generation``, so that a later ``write_back`` can recognise the batch.
+        ``transforms`` are those that the buffer will apply to the batch.
         """
         # Decide, unless nothing has changed since the last sample.
         counters, rng = self.records.index.state.counters, self._seeder.rng
         if not counters.item(SIZE):
             raise too_few(EMPTY)
-        changed = (self.cache_key(), batch_size) != self._decided_for or not self._built_in
+        cache_key = self.cache_key()
+        changed = (cache_key, batch_size) != self._decided_for or not self._built_in
         if changed or self.where is not None or counters.item(DISORDER):
             self._decide(batch_size)
-        stamp = make_stamp()
+        stamp = self.stamp(transforms, cache_key)
         needs_seed = not self.sampler._own_randomness if chosen is None else self._unit_may_draw
         if needs_seed:
             self._seeder.reseed(generator)

@@ -92,6 +92,11 @@ class AnchorSampler(SamplerBase, Settings, metaclass=Dispatch):
     _draws_only_eligible = False  # true if a built-in class's anchors need no second test
     _own_randomness = False  # true if the buffer's generator must be left alone for it
 
+    @property
+    def _priority_rule(self) -> tuple[str, float] | None:
+        """The ``per`` and ``eta`` of a sampler that has priorities."""
+        return None
+
     def draw(self, eligible: EligibleAnchors, count: int, rng: np.random.Generator) -> Any:
         """Between 1 and ``count`` eligible anchors, as :class:`Steps`; by default, uniformly.
 
@@ -130,6 +135,11 @@ class AnchorSampler(SamplerBase, Settings, metaclass=Dispatch):
         """Forget the records. It is called when the buffer is emptied, and before a load."""
         if self._epochs:
             self._epochs.reset()
+
+    def _pads(self, unit: WindowUnit) -> bool:
+        """Whether a window that it draws under this unit may have padding."""
+        plans_itself = _checks.overrides(self, AnchorSampler.own_unit)
+        return plans_itself or _checks.overrides(unit, WindowUnit.plan)
 
     def _bind(self, records: Records) -> None:
         if self._epochs:

@@ -90,6 +90,10 @@ class PrioritizedSampler(AnchorSampler):
         self.alpha, self.beta, self.eps = alpha, beta, eps
         self.per, self.eta, self.normalize = per, eta, normalize
 
+    @property
+    def _priority_rule(self) -> tuple[str, float]:
+        return self.per, self.eta
+
     def _bind(self, records: Records) -> None:
         records.prioritize()
 

@@ -14,6 +14,7 @@ from ..index.arrays import Array
 from ..index.steps import Steps, steps_at
 from ..read.sampling import Sampling
 from ..store.keys import TRAJ_KEY
+from ..units.base import WindowUnit
 from ..units.eligible import EligibleAnchors, Flags
 from ..units.slice import Slice
 from .base import VARIANTS, check_replacement
@@ -91,6 +92,9 @@ class SliceSampler(SelfIndexingSampler):
             )
         length = self.slice_len or batch_size // given
         return Slice(length, self.strict_length), batch_size // length
+
+    def _pads(self, unit: WindowUnit) -> bool:
+        return False
 
     def draw(self, eligible: EligibleAnchors, count: int, rng: np.random.Generator) -> Steps:
         if self._epochs or self.weighting == "window":

@@ -8,9 +8,9 @@ A value with no identity is a plain count, as TorchRL's writers give.
 
 import secrets
 import zlib
+from collections.abc import Iterable
 from multiprocessing.context import get_spawning_popen
 from typing import Any, NamedTuple
-from weakref import WeakSet
 
 import numpy as np
 import torch
@@ -45,7 +45,7 @@ class Stamps:
         self, identity: torch.Tensor | None = None, drawings: dict[int, Drawing] | None = None
     ) -> None:
         self.drawings = drawings or {}
-        self.readers: WeakSet[Any] = WeakSet()
+        self.readers: Iterable[Any] = ()  # the buffer and its views
         self._tensor = (
             torch.zeros(1, dtype=torch.long, device="cpu") if identity is None else identity
         )

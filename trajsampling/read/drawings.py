@@ -5,24 +5,18 @@ from typing import Any
 import torch
 from tensordict import NestedKey, TensorDictBase
 
-from .._checks import overrides
 from ..adapter.storages import entry
 from ..index.arrays import Array
-from ..read.sampling import Sampling
-from ..samplers.prioritized import PrioritizedSampler
-from ..samplers.slices import SliceSampler
 from ..store.entries import named, under
 from ..store.records import Records
 from ..store.stamps import COUNT, DRAWING, IDENTITY, Drawing, is_stamped
 from ..units.base import WindowUnit
-from .stock_samplers import has_own_unit
 
 Transformed = list[tuple[str, tuple[NestedKey, ...]]]
 """The name of each transform, and the keys that it writes."""
 
 
-def _describe(sampling: Sampling, transforms: Transformed) -> Drawing:
-    records, sampler, unit = sampling.records, sampling.sampler, sampling.unit_in_use
+def describe(records: Records, sampler: Any, unit: WindowUnit, transforms: Transformed) -> Drawing:
     stored, rebuilt = records.columns.keys, dict[NestedKey, str]()
     for name, keys in transforms:
         rebuilt |= dict.fromkeys(named(keys, stored, strict=False), name)
@@ -31,33 +25,15 @@ def _describe(sampling: Sampling, transforms: Transformed) -> Drawing:
         rebuilt |= dict.fromkeys(written, type(field).__name__)
     for key in records.frames.out_keys if records.frames else ():
         rebuilt |= dict.fromkeys([key, under("next", key)], "FrameStack")
-    if has_own_unit(sampler):
-        pads = not isinstance(sampler, SliceSampler)
-    else:
-        pads = overrides(unit, WindowUnit.plan)
-    rule = (sampler.per, sampler.eta) if isinstance(sampler, PrioritizedSampler) else None
-    return Drawing(tuple(sorted(rebuilt.items(), key=str)), pads, rule)
-
-
-def stamp(sampling: Sampling, transforms: Transformed) -> int:
-    """The high bits of ``index_generation`` in a batch that is drawn now."""
-    records = sampling.records
-    if not records.allocated:  # No batch can be drawn.
-        return 0
-    settings = sampling.cache_key(), sampling.unit_in_use._fields, transforms
-    if sampling.last_drawing is None or sampling.last_drawing[0] != settings:
-        drawing = _describe(sampling, transforms)
-        sampling.last_drawing = settings, drawing.number(), drawing
-    _, number, drawing = sampling.last_drawing
-    records.stamps.drawings[number] = drawing
-    return records.stamps.identity | number
+    in_order = tuple(sorted(rebuilt.items(), key=str))
+    return Drawing(in_order, sampler._pads(unit), sampler._priority_rule)
 
 
 def look_up(records: Records, number: int) -> Drawing | None:
     """``None`` if no reader of the buffer in this process draws, or has drawn, in that way."""
     stamps = records.stamps
     if number not in stamps.drawings:  # A reader's copy in a worker process may have drawn it.
-        for reader in stamps.readers:
+        for reader in list(stamps.readers):
             reader._stamp()
     return stamps.drawings.get(number)
 
