@@ -97,7 +97,7 @@ def test_a_prioritized_sampler_that_fails_is_no_reason_to_skip():
 def test_both_kinds_of_stock_checkpoint(tmp_path):
     rb = buffer(episodes(2), episodes(2), size=3, stock=True)
     rb.dumps(tmp_path)
-    for saved in (stock.read_folder(tmp_path), read_dict(rb.state_dict())):
+    for saved in (stock.read_folder(tmp_path), read_dict(rb.state_dict(), [])):
         assert saved[1:5] == (3, 1, 4, None) and same(saved.contents, rb[:])
 
 

@@ -23,15 +23,30 @@ class StockPart(NamedTuple):
         return (self.cursor - 1) % len(self.contents)
 
 
-def read_dict(state: dict[str, Any]) -> StockPart:
+def _nested(flat: Any, keys: list[list[str]]) -> TensorDict:
+    """A ``state_dict`` joins names with dots, so only ``keys`` show a dot that is in a name."""
+    if not any("." in name for key in keys for name in key):
+        found = TensorDict().load_state_dict(copy.copy(flat), strict=False)
+        return found.filter_empty_()  # That is all that is left of a non-tensor entry.
+    found = TensorDict(batch_size=flat._metadata[""]["batch_size"])
+    for key in keys:
+        if torch.is_tensor(leaf := flat.get(".".join(key))):
+            found[tuple(key)] = leaf
+            for depth in range(1, len(key)):
+                level = flat._metadata[".".join(key[:depth])]
+                found[tuple(key[:depth])].batch_size = level["batch_size"]
+    return found
+
+
+def read_dict(state: dict[str, Any], keys: list[list[str]]) -> StockPart:
+    """``keys`` are those of the records, or none if the checkpoint does not list them."""
     storage, writer, sampler = state["_storage"], state["_writer"], state["_sampler"]
     found, masses = None, None
     if state.get("_rng") is not None:
         generator, device = state["_rng"]
         torch.Generator(device).set_state(generator)
     if storage["initialized"]:
-        found = TensorDict().load_state_dict(copy.copy(storage["_storage"]), strict=False)
-        found.filter_empty_()  # An empty TensorDict is all that is left of a non-tensor entry.
+        found = _nested(storage["_storage"], keys)
     if "_sum_tree" in sampler:
         tree = torch.as_tensor(sampler["_sum_tree"][torch.arange(storage["_len"])])
         masses = tree, *exponent_and_floor(sampler)

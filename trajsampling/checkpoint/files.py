@@ -172,7 +172,7 @@ def from_dict(state: dict[str, Any]) -> Checkpoint:
             arrays = {name: tensor.numpy(force=True) for name, tensor in header["arrays"].items()}
             if _checksum(arrays) != header["crc32"]:
                 raise ValueError("its arrays fail their checksum")
-        return Checkpoint(state, read_dict(state), header, arrays)
+        return Checkpoint(state, read_dict(state, header.get("keys", [])), header, arrays)
 
 
 def _checksum(arrays: dict[str, Array]) -> int:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
+from urllib.parse import unquote
 
 import numpy as np
 import torch
@@ -20,10 +21,11 @@ from ..adapter.buffers import hooks_of, with_hooks
 from ..adapter.saved import StockPart
 from ..store import disk
 from ..store.columns import Columns
-from ..store.entries import objects
+from ..store.entries import objects, path
 from ..store.keys import DONE_KEY
 
 STORAGE_METHODS = ["dumps", "loads", "load_state_dict"]
+_RESERVED = {"shape", "device", "_type"}  # TensorDict's meta.json has entries of these names.
 _BYTES_AT_A_TIME = 2**24
 
 
@@ -43,6 +45,11 @@ def _is_torchrls(function: Any) -> bool:
 def dump_records(storage: Any, columns: Columns, folder: Path) -> bool:
     """Returns whether the storage's checkpointer had to be set aside for the plain format."""
     checkpointer = storage.checkpointer
+    if lost := [key for key in columns.keys if _RESERVED.intersection(path(key))]:
+        raise ValueError(
+            f"TensorDict's files use the names {sorted(_RESERVED)} themselves, and would lose "
+            f"{lost}, so nothing is saved. Give the entries other names, or save state_dict()."
+        )
     if is_plain(checkpointer) and not has_own_methods(storage):
         _dump_plain(storage, columns, folder / "storage")
         return False
@@ -149,8 +156,10 @@ def read_folder(folder: Path, hooked: Any = None) -> StockPart:
         return json.loads((folder / name).read_text())
 
     for meta in folder.rglob("meta.json"):  # Mapping a short file would extend it.
+        # In a file's name, TensorDict percent-encodes a key's spaces, slashes and the like.
+        by_key = {unquote(file.stem): file for file in meta.parent.glob("*.memmap")}
         for name, leaf in json.loads(meta.read_text()).items():
-            file = meta.with_name(f"{name}.memmap")
+            file = by_key.get(name, meta.parent / f"{name}.memmap")
             if isinstance(leaf, dict) and "dtype" in leaf and not leaf.get("is_nested"):
                 size = math.prod(leaf["shape"]) * getattr(torch, leaf["dtype"][6:]).itemsize
                 if size and file.stat().st_size < size:
