@@ -9,7 +9,7 @@ from torchrl.data.replay_buffers.scheduler import LinearScheduler
 import trajsampling as ts
 from trajsampling.toy import environments, episodes
 
-from ..helpers import IDS, assert_follows, buffer, sequence, spelled, stock_prioritized
+from ..helpers import IDS, assert_follows, buffer, saved, sequence, spelled, stock_prioritized
 from ..world import same
 
 DATA = episodes(6, 1, 4, 9, 3, finished=False)[2:]
@@ -272,3 +272,40 @@ def test_a_sampler_that_is_called_as_torchrls_is_says_how_to_call_it(make, usage
     with pytest.raises(TypeError) as refusal:
         make()
     assert usage in str(refusal.value)
+
+
+REARRANGED = {
+    "as sampled": lambda batch: batch,
+    "chunks of time": lambda batch: batch.reshape(4, 2),
+    "chunks that are named time": lambda batch: batch.reshape(4, 2).refine_names(None, "time"),
+    "three dimensions": lambda batch: batch.reshape(2, 2, 2),
+    "one long row": lambda batch: batch.reshape(1, 8).refine_names(None, "time"),
+    "transposed": lambda batch: batch.transpose(0, 1),
+    "backwards": lambda batch: batch.reshape(8)[torch.arange(8).flip(0)],
+}
+
+
+@pytest.mark.parametrize("rearrange", REARRANGED.values(), ids=REARRANGED)
+def test_a_window_s_priority_does_not_depend_on_the_batch_s_shape(rearrange):
+    rb = buffer(episodes(9), sampler=ts.PrioritizedSampler(), sample_unit=sequence(4))
+    batch = rb.windows([0, 4]).set("td_error", torch.tensor([[10.0, 0, 0, 0], [2, 2, 2, 2]]))
+    rb.update_tensordict_priority(rearrange(batch))
+    assert saved(rb)["priority"][:5].tolist() == pytest.approx([9.25, 1, 1, 1, 2])
+
+
+class Around(ts.WindowUnit):
+    history = 1
+
+    def plan(self, anchors, rng):
+        return anchors.window([-1, 0, 1])
+
+
+@pytest.mark.parametrize("flat", [False, True])
+@pytest.mark.parametrize(
+    "per, expected", [("anchor", [2, 1, 4]), ("sequence", [2.5, 1, 4.5]), ("transition", [2, 5, 4])]
+)
+def test_errors_at_padding_count_for_nothing_without_a_learning_mask(per, expected, flat):
+    rb = buffer(episodes(3), sampler=ts.PrioritizedSampler(per=per, eta=0), sample_unit=Around())
+    batch = rb.windows([0, 2]).set("td_error", torch.tensor([[50, 2, 3], [5, 4, torch.nan]]))
+    rb.update_tensordict_priority(batch.reshape(-1) if flat else batch)
+    assert saved(rb)["priority"][:3].tolist() == pytest.approx(expected)

@@ -1,5 +1,6 @@
 """Priority updates, from what users pass to slots and values."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -9,10 +10,19 @@ from torchrl.data import PrioritizedSampler
 
 from ..adapter.samplers import exponent_and_floor, from_masses, priority_masses
 from ..adapter.storages import entry
-from ..index.arrays import Array, changes, some
+from ..index.arrays import Array, changes
 from ..index.compiled import bind
 from ..index.labels import NO_INTS
-from ..index.priorities import BAD_PRIORITY, PER, from_errors, set_priorities
+from ..index.priorities import (
+    BAD_ERROR,
+    BAD_PRIORITY,
+    BY_ANCHOR,
+    FLAT,
+    NOT_WHOLE,
+    PER,
+    from_errors,
+    set_priorities,
+)
 from ..read import drawings
 from ..store.records import Records
 from ..store.stamps import is_stamped
@@ -54,9 +64,15 @@ def _rules(records: Records, stamped: Array | None, default: Rule | None) -> lis
 def check_errors(batch: TensorDictBase, key: NestedKey) -> None:
     """Refuse the errors that an update would refuse, without a buffer."""
     errors = magnitudes(_required(batch, key, key), batch.batch_size.numel())
-    if (mask := entry(batch, "learning_mask")) is not None:
+    if (mask := _learning(batch)) is not None:
         errors = errors[as_array(mask).ravel() != 0]
     as_priorities(errors)
+
+
+def _learning(batch: TensorDictBase) -> Any:
+    """The mask of the errors that count. A window without regions learns from all but padding."""
+    mask = entry(batch, "learning_mask")
+    return entry(batch, "validity_mask") if mask is None else mask
 
 
 def _required(batch: TensorDictBase, name: NestedKey, key: NestedKey) -> Any:
@@ -83,7 +99,7 @@ def from_batch(
     if not count or not (rules := _rules(records, stamped, default)):
         return NO_INTS, np.zeros(0)
     errors = magnitudes(_required(batch, key, key), count, reduction)
-    mask = entry(batch, "learning_mask")
+    mask = _learning(batch)
     slots = records.slots(_required(batch, "index", key)).ravel()
     anchors = records.slots(_required(batch, "anchor_index", key)).ravel()
     learning = (
@@ -97,14 +113,15 @@ def from_batch(
     for (per, eta), positions in rules:
         counted = learning if positions is True else learning & positions
         columns = [slots, anchors, generations, counted, errors]
-        order, length = _windows(batch, slots, anchors, counted) if per == "sequence" else (None, 0)
-        if order is not None:
-            columns = [column[order] if len(column) else column for column in columns]
         targets, values = np.empty(count, np.int64), np.empty(count)
-        found = _from_errors(
-            records.index.state, *columns, length, PER.index(per), eta, targets, values
-        )
-        if found < 0:
+        for order, length in _layouts(batch, anchors) if per == "sequence" else [(None, FLAT)]:
+            cells = columns if order is None else [x[order] if len(x) else x for x in columns]
+            found = _from_errors(
+                records.index.state, *cells, length, PER.index(per), eta, targets, values
+            )
+            if found != NOT_WHOLE:
+                break
+        if found == BAD_ERROR:
             raise ValueError(BAD_PRIORITY)
         updates.append((targets[:found], values[:found]))
     if len(updates) == 1:
@@ -122,22 +139,19 @@ def still_stored(records: Records, batch: TensorDictBase) -> TensorDictBase:
     return batch if kept.all() else batch.reshape(-1)[torch.from_numpy(kept.nonzero()[0])]
 
 
-def _windows(
-    batch: TensorDictBase, slots: Array, anchors: Array, learning: Array
-) -> tuple[Array | None, int]:
-    """An order in which each window's records are together, and ``length`` for the kernel."""
+def _layouts(batch: TensorDictBase, anchors: Array) -> Iterator[tuple[Array | None, int]]:
+    """Where the windows may be, likeliest first: an order of the cells, and the kernel's length.
+
+    The last is right for any batch, but takes two windows that have one anchor for a single one.
+    """
     shape, names = batch.batch_size, batch.names
-    if len(shape) > 1:
-        if names[-1] == "time":
-            return None, shape[-1]
-        grid = anchors.reshape(shape)
-        for dim in sorted(range(len(shape)), key=lambda dim: (names[dim] != "time", -dim)):
-            if shape[dim] > 1 and (grid == grid.take([0], dim)).all():
-                return np.moveaxis(np.arange(grid.size).reshape(shape), dim, -1).ravel(), shape[dim]
-    own = (slots == anchors) & learning
-    if some(anchors[1:] != anchors[:-1]) < some(own):  # There are no more pieces than windows.
-        return None, 0
-    return np.argsort(anchors, kind="stable"), -1
+    if len(shape) > 1 and names[-1] == "time":
+        yield None, shape[-1]
+    for dim in reversed(range(len(shape))) if len(shape) > 1 else ():
+        if shape[dim] > 1:
+            yield np.moveaxis(np.arange(len(anchors)).reshape(shape), dim, -1).ravel(), shape[dim]
+    yield None, FLAT
+    yield np.argsort(anchors, kind="stable"), BY_ANCHOR
 
 
 def hand_over(records: Records, old: Any, new: Any) -> None:

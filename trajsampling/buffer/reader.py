@@ -270,6 +270,8 @@ class BufferReader(BufferSetup):
     def update_tensordict_priority(self, data: TensorDictBase) -> None:
         """Set priorities from a sampled batch's ``abs(td_error)``, where ``learning_mask`` holds.
 
+        In a batch without that mask, every error counts but those at padding.
+
         The ``per`` and ``eta`` are those of the sampler that drew the batch, or this reader's if
         that sampler had none. Updates for records that have been overwritten since are dropped. A
         batch of another buffer, or from before a :meth:`loads`, changes nothing. If neither sampler

@@ -5,6 +5,9 @@ from .state import State, note
 
 PER = ("anchor", "sequence", "transition")
 _ANCHOR, _SEQUENCE, _TRANSITION = range(3)
+FLAT = 0  # Windows follow each other, and each one's learning region starts with its anchor.
+BY_ANCHOR = -1  # A window is all that has one anchor, and the batch is sorted by anchor.
+BAD_ERROR, NOT_WHOLE = -1, -2  # The second says that the windows are not where length says.
 TOO_LARGE = 1e100
 COUNT = 2**22 - 1  # the bits of a batch's index_generation that count a slot's overwrites
 BAD_PRIORITY = (
@@ -38,10 +41,10 @@ def from_errors(
     targets: Ints,
     values: Floats,
 ) -> int:
-    """The slots whose priority a batch sets, and the values. Returns how many; -1 for a bad error.
+    """The slots whose priority a batch sets, and the values. Overwritten slots are left out.
 
-    ``length`` is that of a window, or 0 in a flat batch. With -1, a window is all that has one
-    anchor. Overwritten slots are left out.
+    ``length`` is that of a window, ``FLAT``, or ``BY_ANCHOR``. Returns the number of slots,
+    ``BAD_ERROR``, or ``NOT_WHOLE``.
     """
     count, at = 0, 0
     while at < len(slots):
@@ -51,12 +54,14 @@ def from_errors(
         while at < end:
             if not len(learning) or learning[at]:
                 slot, error, own = slots[at], errors[at], slots[at] == anchors[at]
-                if size and length <= 0 and ((own and not length) or anchors[at] != anchor):
+                if size and (anchors[at] != anchor or (own and length == FLAT)):
+                    if length > 0:
+                        return NOT_WHOLE
                     break
                 if min(slot, anchors[at]) < 0 or max(slot, anchors[at]) >= len(state.labels):
                     raise IndexError("An index lies outside the storage. Pass a sampled batch.")
                 if not error < TOO_LARGE:
-                    return -1
+                    return BAD_ERROR
                 # Of a window that has its anchor's row, only that row's generation counts.
                 stale = False
                 if len(generations) and (own or per == _TRANSITION or not has_anchor):
@@ -69,6 +74,8 @@ def from_errors(
                 has_anchor, any_stale = has_anchor or own, any_stale or stale
                 anchor_stale = anchor_stale or (own and stale)
             at += 1
+        if per == _SEQUENCE and size and not has_anchor and length != BY_ANCHOR:
+            return NOT_WHOLE
         if per == _SEQUENCE and size and not (anchor_stale if has_anchor else any_stale):
             targets[count], values[count] = anchor, eta * largest + (1 - eta) * (total / size)
             count += 1
