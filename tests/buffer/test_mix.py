@@ -1,7 +1,9 @@
 import pickle
 import warnings
+from functools import partial
 from itertools import islice
 
+import numpy as np
 import pytest
 import torch
 from tensordict import NonTensorStack, TensorDict
@@ -308,7 +310,7 @@ def with_units(*units, **options):
             ts.NStep(2, 0.9, reward_keys=[("next", "reward"), ("next", "cost")]),
             "'cost'.*last step.*sum",
         ),
-        (ts.ReturnToGo(0.9), ts.ReturnToGo(), "'return_to_go'.*gamma=0.9.*gamma=1.0"),
+        (ts.ReturnToGo(0.9), ts.ReturnToGo(), "'return_to_go'.*gamma=0.9.*gamma=1,"),
         (ts.ReturnToGo(), ts.ReturnToGo(reward_key=("next", "cost")), "'reward'.*'cost'"),
         (None, ts.Offsets({"action": 1}), "'action'.*as stored.*Offsets 1"),
         (ts.Offsets({"next": 1}), ts.NStep(2, 1), "Offsets 1.*NStep"),
@@ -485,3 +487,44 @@ def write_back(mix):
 def test_refusals(call, message):
     with pytest.raises(Exception, match=message):
         call()
+
+
+class Scaled(ts.Field):
+    out_keys = ("scaled",)
+
+    def __init__(self, scale):
+        self.scale = scale
+
+    def compute(self, steps, read, rng):
+        return {"scaled": read(steps, "step_count")}
+
+
+def mix_of_scales(*scales):
+    return ts.Mix(
+        [buffer(episodes(2), sample_unit=Scaled(scale)) for scale in scales], batch_size=2
+    )
+
+
+@pytest.mark.parametrize(
+    "kind", [float, np.float32, np.int64, torch.tensor, partial(np.full, 99), lambda x: {"a": x}]
+)
+def test_a_field_s_settings_are_compared_by_value(kind):
+    assert len(mix_of_scales(kind(1), kind(1.0)).sample()) == 2
+    with pytest.raises(ValueError, match="disagree on 'scaled'"):
+        mix_of_scales(kind(1), kind(2)).sample()
+
+
+def test_a_number_equals_itself_in_any_type():
+    assert len(mix_of_scales(0.1, np.float32(0.1), torch.tensor(0.1)).sample()) == 2
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+def test_integers_are_not_rounded_to_join_them_with_floats(dtype):
+    def joined(number):
+        columns = torch.tensor([number]), torch.ones(1, dtype=dtype)
+        mix = ts.Mix([buffer(episodes(1).set("x", x)) for x in columns], batch_size=2)
+        return mix.sample()["x"].tolist()
+
+    assert joined(200) == [200, 1]
+    with pytest.raises(ValueError, match="cannot hold all of their values"):
+        joined(2**24 + 1)

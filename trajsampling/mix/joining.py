@@ -172,6 +172,11 @@ def _made_alike(key: NestedKey, values: list[Any], ndim: int) -> list[Any]:
             f"{[list(value.shape[ndim:]) for value in values]}. Make them alike with a transform."
         )
     dtype = reduce(torch.promote_types, (value.dtype for value in values))
+    if any(value.dtype != dtype and not keeps_values(value.to(dtype), value) for value in values):
+        raise ValueError(
+            f"The members of the Mix give {key!r} as {[value.dtype for value in values]}, and "
+            f"{dtype} cannot hold all of their values. Give them one dtype, with a transform."
+        )
     return [value.reshape(value.shape[:ndim] + row).to(values[0].device, dtype) for value in values]
 
 

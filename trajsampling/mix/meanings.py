@@ -1,8 +1,11 @@
 """What the entries of a reader's batches mean, so that a Mix joins only those that agree."""
 
-from collections.abc import Container, Iterable
+import zlib
+from collections.abc import Container, Iterable, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+import torch
 from tensordict import NestedKey, unravel_key
 
 from ..fields.base import Field
@@ -10,6 +13,7 @@ from ..fields.goal import Goal
 from ..fields.n_step import NStep
 from ..fields.offsets import Offsets
 from ..store.entries import named
+from ..store.values import as_array
 
 
 class Meaning(NamedTuple):
@@ -21,6 +25,7 @@ Meanings = dict[NestedKey, Meaning]
 """For each entry of a batch that a field has made."""
 
 _AS_STORED = Meaning("as stored", True)
+_LONGEST = 16  # A longer array is shown by its checksum.
 
 
 def _of_n_step(field: NStep, stored: list[NestedKey]) -> Meanings:
@@ -44,19 +49,29 @@ def _of_offsets(field: Offsets, stored: list[NestedKey]) -> Meanings:
     return found
 
 
-def _is_plain(setting: Any) -> bool:
-    """Whether its text shows its value, which is not so for a function or a network."""
+def _as_text(setting: Any) -> str:
+    """Equal values get the same text. Functions and networks cannot be compared, so all get "?"."""
+    if isinstance(setting, (np.generic, np.ndarray, torch.Tensor)):
+        array = np.asarray(as_array(setting))
+        if array.size > _LONGEST and array.dtype.kind in "biuf":
+            checksum = zlib.crc32(array.astype(np.float32).tobytes())
+            return f"<{list(array.shape)} numbers with checksum {checksum}>"
+        setting = array.tolist()
+    if isinstance(setting, Mapping):
+        return "{" + ", ".join(sorted(f"{k!r}: {_as_text(v)}" for k, v in setting.items())) + "}"
     if isinstance(setting, (tuple, list)):
-        return all(map(_is_plain, setting))
-    return setting is None or isinstance(setting, (str, int, float, range))
+        return f"[{', '.join(map(_as_text, setting))}]"
+    if isinstance(setting, float):  # Seven digits, so that 0.1 is the same as a float32.
+        return f"{setting:.7g}"
+    return repr(setting) if setting is None or isinstance(setting, (str, int, range)) else "?"
 
 
 def _of_other(field: Field, stored: list[NestedKey]) -> Meanings:
     """Any setting may change the meaning, except those that only name the entries."""
     settings = [
-        f"{name}={value!r}"
+        f"{name}={_as_text(value)}"
         for name, value in sorted(vars(field).items())
-        if name[0] != "_" and name not in ("keys", "out_key", "out_keys") and _is_plain(value)
+        if name[0] != "_" and name not in ("keys", "out_key", "out_keys")
     ]
     if isinstance(field, Goal):  # A goal is a goal, however it was chosen.
         settings = []
