@@ -222,3 +222,18 @@ def test_a_wrapper_that_forgets_the_history_gets_an_error(options):
         buffer(episodes(5)[2:], sample_unit=Wrapper()).sample(50)
     Wrapper.history = 2
     assert len(buffer(episodes(5)[2:], sample_unit=Wrapper()).sample(50)) == 50
+
+
+@pytest.mark.parametrize("first", [ts.Goal(), sequence(2)])
+def test_a_field_s_setting_is_assigned_to_the_field(first):
+    rb = buffer(episodes(9), sample_unit=first.with_fields(n_step := ts.NStep(2, 1.0)))
+    with pytest.raises(AttributeError, match="belongs to the field NStep"):
+        rb.sample_unit.n = 4
+    n_step.n = 4
+    assert rb.windows([0])["steps_to_next_obs"].unique().tolist() == [4]
+
+
+@pytest.mark.parametrize("part", [sequence(2), ts.PrioritizedSampler(), ts.FrameStack(2)])
+def test_a_name_that_is_no_setting_is_refused(part):
+    with pytest.raises(AttributeError, match="no setting 'length'. Its settings are"):
+        part.length = 5

@@ -1,7 +1,9 @@
 """Checking and showing constructor arguments."""
 
+import inspect
 import math
 from collections.abc import Callable, Iterable, Sized
+from functools import cache
 from itertools import islice
 from numbers import Integral, Real
 from typing import Any
@@ -29,6 +31,12 @@ def package_of(defined: Any) -> str:
 
 def is_ours(defined: Any) -> bool:
     return package_of(defined) == __package__
+
+
+@cache
+def arguments(cls: Any) -> list[str]:
+    """The names that its constructor takes."""
+    return list(inspect.signature(cls.__init__).parameters)[1:]
 
 
 def _scalar(value: Any) -> Any:

@@ -46,9 +46,27 @@ class Settings:
     def _derive(self) -> None:
         """Check the attributes against each other, and work out what follows from them."""
 
+    def _check_name(self, name: str) -> None:
+        """On one of our classes, a new public attribute is a mistake that nothing would read."""
+        cls: Any = type(self)
+        if name[0] == "_" or hasattr(self, name) or not _checks.is_ours(cls):
+            return
+        if name in _checks.arguments(cls):
+            return
+        if owners := [field for field in getattr(self, "_fields", ()) if hasattr(field, name)]:
+            raise AttributeError(
+                f"{name} belongs to the field {type(owners[0]).__name__}, and not to the "
+                f"{cls.__name__} that with_fields returned. Keep the field in a variable, and "
+                "assign to that."
+            )
+        raise AttributeError(
+            f"{cls.__name__} has no setting {name!r}. Its settings are {_checks.arguments(cls)}."
+        )
+
     def __setattr__(self, name: str, value: Any) -> None:
         state = vars(self)
         if (rule := self._rules.get(name)) is None:
+            self._check_name(name)
             super().__setattr__(name, value)
             if (self._counts_any or callable(value)) and name[0] != "_":
                 state.update(_edits=self._edits + 1, _layout_edits=self._layout_edits + 1)

@@ -61,7 +61,8 @@ def test_an_epoch_with_prefetched_batches_resumes_under_any_unit(length, assigne
 def test_equal_settings_keep_the_prefetched_batches_though_addresses_and_set_orders_differ():
     def options(keys):
         unit = sequence(2)
-        unit.helper = lambda: None  # Each function's text shows another address.
+        plan = unit.plan
+        unit.plan = lambda *arguments: plan(*arguments)  # Each one's text shows another address.
         return {"sample_unit": unit, "keys": keys}
 
     saver, state = checkpoint_with_prefetched_batches(**options({"observation", "even", "action"}))

@@ -3,7 +3,6 @@
 import inspect
 from collections.abc import Callable
 from contextvars import ContextVar, copy_context
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +32,7 @@ class Dispatch(type(Sampler)):  # type: ignore[misc]
             if cls in VARIANTS and not kwargs["replacement"]:
                 del kwargs["replacement"]
                 return VARIANTS[cls](*args, **kwargs)
-            if "replacement" not in _arguments(cls):
+            if "replacement" not in _checks.arguments(cls):
                 check_replacement(cls, kwargs.pop("replacement"))
         _check_arguments(cls, args, kwargs)
         # Not through TorchRL's metaclass, which would keep the argument from a subclass.
@@ -55,11 +54,6 @@ def _check_arguments(cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
             f"{cls.__name__}({usage}). It takes no capacity, which it gets from the storage. The "
             "page 'Coming from TorchRL' says what becomes of each of TorchRL's options."
         ) from None
-
-
-@cache
-def _arguments(cls: Any) -> set[str]:
-    return set(inspect.signature(cls.__init__).parameters)
 
 
 def check_replacement(cls: Any, replacement: bool) -> None:
@@ -151,7 +145,7 @@ class AnchorSampler(SamplerBase, Settings, metaclass=Dispatch):
                 "replacement decides a sampler's class. Build another, and pass it to set_sampler."
             )
         # Other attributes of a user's class may be state that each draw changes.
-        if name in vars(self) and name not in self._rules and name in _arguments(type(self)):
+        if name in vars(self) and name not in self._rules and name in _checks.arguments(type(self)):
             self._edits += 1
         super().__setattr__(name, value)
 
