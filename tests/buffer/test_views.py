@@ -312,3 +312,11 @@ def test_refusals(call, message):
         warnings.simplefilter("error")
         rb.extend(odd(episodes(1, first_id=1)))
     assert rb.sample(99)[IDS].unique().tolist() == [0, 1] and not rb._records.siblings()
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.bfloat16])
+def test_where_follows_an_edit_in_place_of_a_column_that_numpy_cannot_view(dtype):
+    rb = buffer(episodes(3).set("chosen", torch.ones(3, dtype=dtype)), where="chosen")
+    rb.sample(1)
+    rb["chosen"][0] = 0
+    assert rb.eligible_anchors().tolist() == [1, 2]

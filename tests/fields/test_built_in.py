@@ -380,3 +380,17 @@ def test_n_step_refuses_a_done_flag_that_would_stay_the_first_steps():
     data = data.exclude(*(("next", flag) for flag in ("done", "terminated", "truncated")))
     with pytest.raises(ValueError, match="only done flag is 'ended'"):
         buffer(data, done_key="ended", sample_unit=ts.NStep(3, 0.5)).sample(2)
+
+
+@pytest.mark.parametrize(
+    "field",
+    [
+        ts.ReturnToGo(out_key=("agents", "return")),
+        ts.Goal(out_key=("agents", "goal")),
+        ts.Offsets({"action": [0, 1, 2]}, out_key="agents"),
+    ],
+)
+def test_an_output_that_lacks_its_group_s_dimensions_is_refused(field):
+    data = episodes(4).set("agents", TensorDict(x=torch.zeros(4, 5), batch_size=[4, 5]))
+    with pytest.raises(ValueError, match=r"start with \[2, 5\]. Give it a key outside that group"):
+        buffer(data, sample_unit=field).sample(2)

@@ -73,12 +73,18 @@ def compute(field: Field, plan: Plan, read: Reader, rng: np.random.Generator) ->
 
 def _as_entry(key: NestedKey, value: Any, plan: Plan, columns: Columns) -> Any:
     """A tensor on the storage's device, or an array of objects."""
-    shape = plan.steps.slot.shape
+    shape = tuple(plan.steps.slot.shape)
     if not hasattr(value, "shape") or value.shape[: len(shape)] != shape:
         found = list(value.shape) if hasattr(value, "shape") else f"a {type(value).__name__}'s"
         raise ValueError(
             f"{key!r} has shape {found}, which must start with the batch's {list(shape)}."
         )
+    for group, own in columns.groups.items():
+        if overlap(group, key) and value.shape[len(shape) :][: len(own)] != own:
+            raise ValueError(
+                f"{key!r} has shape {list(value.shape)}, but entries of the group {group} start "
+                f"with {list(shape + own)}. Give it a key outside that group."
+            )
     if isinstance(value, torch.Tensor):
         return upload(value, columns.device)
     return value if value.dtype.hasobject else columns.upload(value.copy())

@@ -3,7 +3,6 @@
 import numpy as np
 from tensordict import NestedKey
 
-from ..adapter.storages import edits_in_place
 from ..index import runs
 from ..index.arrays import Array
 from ..store.records import Records
@@ -21,13 +20,10 @@ class Where:
     def notice_edits(self) -> None:
         """Log what ``rb[key][slots] = flags`` has changed, which no method of ours has seen."""
         index, columns = self.records.index, self.records.columns
-        if (column := columns.views.get(self.key)) is None:
-            return
-        edits = edits_in_place(columns.tensors[self.key])
+        edits = columns.edits([self.key])
         if edits != self._edits and self._version >= 0:
-            stored = np.arange(len(index))
-            differs = flags(self.key, column[: len(index)]) != self(stored)
-            if len(slots := stored[differs & ~index.is_void(stored)]):
+            stored = np.flatnonzero(~index.is_void(slice(len(index))))
+            if len(slots := stored[self._read(stored) != self(stored)]):
                 index.edited(slots)
         self._edits = edits
 
@@ -40,9 +36,11 @@ class Where:
                 changed = runs.disturbed(index.state, self._version, 0, 0, False)
             if changed is None:
                 changed = np.flatnonzero(~index.is_void(slice(len(index))))
-            (column,) = self.records.columns.gather([self.key], changed).values()
-            self._flags[changed], self._version = flags(self.key, column), index.version
+            self._flags[changed], self._version = self._read(changed), index.version
         return self._flags[slots]
+
+    def _read(self, slots: Array) -> Array:
+        return flags(self.key, self.records.columns.gather([self.key], slots)[self.key])
 
 
 def check_where(records: Records, key: NestedKey | None) -> None:
