@@ -245,3 +245,26 @@ def test_final_observations_are_found_in_a_list_of_infos():
         env.step(np.zeros(2, int))
     logs = [episode for one in inner.envs for episode in one.log if episode]
     assert len(logs) > 2 and sorted(stored(rb)) == sorted(logs)
+
+
+class Spoken(gymnasium.Env):
+    observation_space = spaces.Dict(mission=spaces.Text(9), count=spaces.Discrete(9))
+    action_space = spaces.Text(9)
+
+    def reset(self, **options):
+        self.count = 0
+        return {"mission": "start", "count": 0}, {}
+
+    def step(self, action):
+        self.count += 1
+        return {"mission": action, "count": self.count}, 0.0, self.count == 2, False, {}
+
+
+def test_text_spaces_in_a_vector_environment():
+    rb = buffer()
+    env = ts.recording(SyncVectorEnv([Spoken] * 2, autoreset_mode=AutoresetMode.SAME_STEP), rb)
+    env.reset()
+    for actions in (("a", "b"), ("further", "d"), ("e", "f")):
+        env.step(actions)
+    records = [(step["mission"], step["action"], step["next", "mission"]) for step in rb[:]]
+    assert records[::2] == [("start", "a", "a"), ("a", "further", "further"), ("start", "e", "e")]

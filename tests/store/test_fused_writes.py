@@ -432,3 +432,19 @@ def test_a_dict_that_is_unclear_is_refused(method, data, error, message):
     with pytest.raises(error, match=message):
         getattr(rb, method)(data)
     assert not len(rb)
+
+
+def test_values_that_torch_does_not_take_as_they_are():
+    step = {"big_endian": np.array([1, 258], ">i4"), "huge": 2**63, "mixed": [0, "a"]}
+    rb = buffer(traj_key=None)
+    rb.add(step | {"next": {"done": False}})
+    assert [rb[key].tolist() for key in ("big_endian", "huge")] == [[[1, 258]], [2**63]]
+    assert rb[0]["mixed"] == [0, "a"]
+    with pytest.raises(TypeError, match="'hidden'.*torch.stack"):
+        rb.add({"hidden": (torch.ones(2, requires_grad=True),) * 2, "next": {"done": False}})
+
+
+def test_an_episode_without_ids_that_lost_its_step_0_is_refused_with_the_remedy():
+    data = episodes(3, 3).exclude(IDS)
+    with pytest.raises(ValueError, match="step 0 was never written.*store trajectory ids"):
+        buffer(data[:3], data[4:], traj_key=None)

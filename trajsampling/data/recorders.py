@@ -28,7 +28,7 @@ def wrap(env: Any, rb: ReplayBuffer) -> Any:
     )
 
 
-def _copied(value: Any, *, of_a_space: bool = True) -> Any:
+def _copied(value: Any, *, of_a_space: bool = True, batched: bool = False) -> Any:
     """Environments and policies may reuse their arrays. A space's tuples become groups."""
     if type(value) is np.ndarray:
         return value.copy()
@@ -36,14 +36,16 @@ def _copied(value: Any, *, of_a_space: bool = True) -> Any:
         return value
     if isinstance(value, Mapping) and not (of_a_space or hasattr(value, "detach")):
         return {name: _copied(part, of_a_space=False) for name, part in value.items()}
+    if batched and type(value) is tuple and all(isinstance(part, str) for part in value):
+        return np.array(value, object)  # This is a Text space, with a string for each environment.
     if isinstance(value, (dict, tuple)) and of_a_space:
         parts = value.items() if isinstance(value, dict) else enumerate(value)
-        return {str(name): _copied(part) for name, part in parts}
+        return {str(name): _copied(part, batched=batched) for name, part in parts}
     return value.detach().clone() if hasattr(value, "detach") else copy.deepcopy(value)
 
 
-def _entries(observation: Any) -> dict[str, Any]:
-    entries = _copied(observation)
+def _entries(observation: Any, *, batched: bool = False) -> dict[str, Any]:
+    entries = _copied(observation, batched=batched)
     return entries if isinstance(observation, dict) else {"observation": entries}
 
 
@@ -63,12 +65,13 @@ class _Writer:
     def _start(self, rb: ReplayBuffer, shape: tuple[int, ...]) -> None:
         self._rb, self._source = rb, secrets.randbits(62)  # Seeds play no part: twins must differ.
         self._seen: dict[str, Any] | None = None
+        self._batched = bool(shape)
         self._false = np.zeros((*shape, 1), bool) if shape else False
         space = self.action_space
         self._action_dtype = space.dtype if isinstance(space, gymnasium.spaces.Box) else None
 
     def _see(self, observation: Any) -> None:
-        self._seen = _entries(observation)
+        self._seen = _entries(observation, batched=self._batched)
         if taken := self._seen.keys() & {*_WRITTEN, "reward"}:
             raise KeyError(
                 f"The observation has the key {taken.pop()!r}, which a record needs for itself. "
@@ -81,8 +84,8 @@ class _Writer:
             raise RuntimeError(_NOT_RESET)
         if self._action_dtype and not hasattr(action, "detach"):
             action = np.asarray(action, self._action_dtype)
-        false = self._false
-        step = {"action": _copied(action), "done": false, "terminated": false, "truncated": false}
+        false, action = self._false, _copied(action, batched=self._batched)
+        step = {"action": action, "done": false, "terminated": false, "truncated": false}
         if not more:
             return self._seen | step
         if taken := more.keys() & {*_WRITTEN, *self._seen}:
@@ -172,7 +175,7 @@ class VectorRecorder(_Writer, VectorWrapper):
             raise RuntimeError(_NOT_RESET)
         self._seen = None  # If the step fails, a reset is due.
         result = observation, rewards, terminated, truncated, info = self.env.step(actions)
-        following = seen = _entries(observation)
+        following = seen = _entries(observation, batched=True)
         terminated, truncated = as_array(terminated), as_array(truncated)
         self._ended = done = np.logical_or(terminated, truncated)
 

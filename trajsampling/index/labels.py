@@ -348,13 +348,13 @@ def label(state: State, raw: RawLabels, prints: Array, reuse: int) -> Labels:
         out[2], out[3] = raw.slot[order], out[1][order]
     labels = Labels(pieces[: result.item()], out[2], out[3], late, bool(unusual & _SURPRISING))
     if late:
-        _refuse_duplicates(state, labels)
+        _refuse_duplicates(state, labels, by_row=reuse == ANY_STEP_0)
     if unusual & _TRUNCATING:
         return labels._replace(settled=truncations.hold(state, labels.pieces, labels.step))
     return labels
 
 
-def _refuse_duplicates(state: State, labels: Labels) -> None:
+def _refuse_duplicates(state: State, labels: Labels, *, by_row: bool) -> None:
     pieces, holders = labels.pieces, np.full(len(labels.slot), -1)
     piece_of = np.arange(len(pieces)).repeat(pieces["size"])
     _holders(state, labels.pieces, labels.step, holders)
@@ -363,9 +363,13 @@ def _refuse_duplicates(state: State, labels: Labels) -> None:
         twice |= held & ~np.isin(holders, labels.slot)
     if twice.any():
         piece = pieces[piece_of[twice][0]]
+        lost_start = (
+            " With traj_key=None, an episode whose step 0 was never written also looks like this. "
+            "To keep such episodes, store trajectory ids."
+        )
         raise ValueError(
             f"Step {labels.step[twice][0] + piece['offset']} of trajectory id {piece['id']} would "
             "be stored twice, and its observations continue no other trajectory of that id. Write "
             "each step once. If this is another writer with the same ids, give it its own source= "
-            "in ts.ReplayBuffer.extend."
+            "in ts.ReplayBuffer.extend." + lost_start * by_row
         )

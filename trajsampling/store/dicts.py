@@ -91,9 +91,13 @@ def _as_leaf(key: NestedKey, value: Any, *, stored: bool) -> Any:
         array = np.require(value, requirements=["C", "W", "E"])
     except ValueError as error:
         raise ValueError(f"{key!r} is no array of one shape ({error}). Pad its rows.") from None
+    except (RuntimeError, TypeError) as error:
+        raise TypeError(f"{key!r} is no array ({error}). Join tensors with torch.stack.") from None
     if array.dtype.kind not in "biufc":
-        return array.astype(object)
-    tensor = torch.from_numpy(array)
+        return np.array(value, object)  # An array of text has made text of any numbers too.
+    # Torch takes only this machine's byte order, and only one of NumPy's names for each size.
+    plain = np.dtype(f"{array.dtype.kind}{array.itemsize}")
+    tensor = torch.from_numpy(array.astype(plain, copy=False).view(plain))
     # Python's numbers have no dtype of their own. A stored column casts them, with its checks.
     if not hasattr(value, "dtype") and not stored:
         if tensor.is_floating_point() or path(key)[-1] == "reward":
