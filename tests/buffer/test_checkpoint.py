@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from tensordict import TensorDict
 from torchrl import data as rl
 
 import trajsampling as ts
@@ -228,3 +229,40 @@ def test_the_saved_fixture_of_each_format_opens(version, tmp_path):
     assert row["next", "pixels"][:, :, 0, 0].tolist() == [[10, 11], [11, 12], [12, 13]]
     rb.extend(episodes(4, 3, 3, pixels=True).exclude("step_count")[9:], source="actor")
     assert runs(rb) == ["a2 a3", "b0 b1 b2", "c0 c1 c2"]
+
+
+def named_oddly(*writes):
+    """Names as LeRobot and dm_control have them, and a group with a dimension of its own."""
+    rb = buffer()
+    for data in writes:
+        data = data.clone()
+        for number, key in enumerate(["observation.state", "walker/joint pos", "100%25"]):
+            data[key] = data["step_count"] + number
+        data["team.a"] = TensorDict({"x.y": torch.rand(len(data), 2, 3)}, [len(data), 2])
+        rb.extend(data)
+    return rb
+
+
+@pytest.mark.parametrize("how", ["dumps", "state_dict"])
+@pytest.mark.parametrize("used", [[], [episodes(2)]], ids=["new", "used"])
+def test_names_with_dots_slashes_and_spaces_come_back(how, used, tmp_path):
+    rb = named_oddly(episodes(3, 2))
+    loaded = transfer(how, rb, named_oddly(*used), tmp_path)
+    assert set(loaded[:].keys(True)) == set(rb[:].keys(True)) and (loaded[:] == rb[:]).all()
+    assert loaded[:]["team.a"].batch_size == (5, 2)
+
+
+@pytest.mark.parametrize("key", ["shape", ("next", "device"), ("_type", "x")])
+def test_a_name_that_the_files_would_lose_is_refused(key, tmp_path):
+    rb = buffer(episodes(3).set(key, torch.arange(3)))
+    with pytest.raises(ValueError, match="would lose.*state_dict"):
+        rb.dumps(tmp_path)
+    assert transfer("state_dict", rb, buffer(), None)[key].tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("dtype", [torch.uint16, torch.uint32])
+def test_depth_images_in_a_memmap_storage(dtype, tmp_path):
+    rb, target = (ts.ReplayBuffer(storage=rl.LazyMemmapStorage(9)) for _ in range(2))
+    rb.extend(episodes(3).set("depth", torch.tensor([[0], [7], [60000]], dtype=dtype)))
+    loaded = transfer("dumps", rb, target, tmp_path)
+    assert loaded.windows([2, 1])["depth"].tolist() == [[60000], [7]]

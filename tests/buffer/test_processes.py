@@ -1,5 +1,6 @@
 """Real multi-process collectors, and plain processes, on one buffer."""
 
+import copy
 import os
 import signal
 import tempfile
@@ -249,3 +250,43 @@ def test_a_dataloaders_worker_cannot_write():
     with pytest.raises(RuntimeError, match="can only read"):
         list(loader)
     assert runs(rb) == ["a0 a1 a2"]
+
+
+@pytest.mark.linux
+@pytest.mark.parametrize("writes", [0, 5])
+def test_a_forked_copy_of_an_unshared_buffer_refuses_changes(writes):
+    """TorchRL's counters would move for both processes, and the records for only one."""
+    rb = buffer(*(episodes(2, first_id=n) for n in range(writes)))
+    state = rb.state_dict()
+
+    def work():
+        write, load = (
+            partial(rb.extend, episodes(2, first_id=9)),
+            partial(rb.load_state_dict, state),
+        )
+        for change in (write, load, rb.empty, rb.share):
+            with pytest.raises(RuntimeError, match="shared=True"):
+                change()
+        own = copy.deepcopy(rb)
+        own.extend(episodes(2, first_id=9))
+        assert len(own) == 2 * writes + 2
+
+    assert in_a_process(work) == 0
+    rb.extend(episodes(1, first_id=7))
+    assert len(rb) == 2 * writes + 1 and runs(rb)[-1] == "h0"
+
+
+@pytest.mark.linux
+def test_a_forked_copy_can_be_sampled_until_the_original_is_written_to():
+    rb, turn = buffer(episodes(3)), multiprocessing.get_context("fork").Barrier(2)
+
+    def work():
+        assert ts.toy.spell(rb.windows([2, 0])) == "a2 a0"
+        turn.wait(60), turn.wait(60)
+        with pytest.raises(RuntimeError, match="shared=True"):
+            rb.windows([0])
+
+    (worker := multiprocessing.get_context("fork").Process(target=work)).start()
+    turn.wait(60), rb.extend(episodes(2, first_id=1)), turn.wait(60)
+    worker.join(60)
+    assert worker.exitcode == 0

@@ -39,7 +39,7 @@ _wait_for_move = storage._share_memory_lock_protected(lambda block: None)
 
 def guard(user: User, contents: Any) -> None:
     """From now on, these tensors move only under the user's locks. The caller holds those."""
-    blocks: list[Any] = [leaf.untyped_storage() for leaf in _leaves(contents)]
+    blocks: list[Any] = [leaf.untyped_storage() for leaf in cpu_leaves(contents)]
     _BLOCKS_OF[weakref.ref(user, _BLOCKS_OF.pop)] = {block._cdata for block in blocks}
     for block in blocks:
         # Torch's share_memory_ holds a lock of its own while it calls one of the other two
@@ -53,7 +53,7 @@ def guard(user: User, contents: Any) -> None:
 
 def share_for_good(contents: Any) -> None:
     """Put these tensors in shared memory, and refuse the move that another strategy would make."""
-    for leaf in _leaves(contents):
+    for leaf in cpu_leaves(contents):
         block: Any = leaf.untyped_storage()
         if not block.is_shared() and not isinstance(leaf, MemoryMappedTensor):
             block.share_memory_()
@@ -65,7 +65,7 @@ def share_for_good(contents: Any) -> None:
                 vars(block)[_BY_DESCRIPTOR] = partial(_refuse, "file_system")
 
 
-def _leaves(value: Any) -> Iterator[Tensor]:
+def cpu_leaves(value: Any) -> Iterator[Tensor]:
     """The tensors on the CPU. A lazy stack's own are copies, so it gives those of its members."""
     if isinstance(value, Tensor):
         if value.is_cpu:
@@ -73,7 +73,7 @@ def _leaves(value: Any) -> Iterator[Tensor]:
     elif is_tensor_collection(value) and not is_non_tensor(value):
         stacked = isinstance(value, LazyStackedTensorDict)
         for member in value.tensordicts if stacked else value.values():
-            yield from _leaves(member)
+            yield from cpu_leaves(member)
 
 
 def _share(reference: weakref.ref[Any]) -> Any:

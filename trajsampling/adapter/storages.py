@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from tensordict import (
     LazyStackedTensorDict,
+    MemoryMappedTensor,
     NestedKey,
     TensorDict,
     TensorDictBase,
@@ -22,10 +23,10 @@ from tensordict import (
     unravel_key,
 )
 from torch import Tensor
-from torchrl.data import RoundRobinWriter, TensorStorage
+from torchrl.data import LazyMemmapStorage, RoundRobinWriter, TensorStorage
 
 from ..index.arrays import Array
-from .moves import share_for_good
+from .moves import cpu_leaves, share_for_good
 
 _NESTED, _ARRAY = (dict, TensorDict), np.ndarray
 
@@ -258,6 +259,9 @@ def replaced(owner: object, methods: list[str], result: Any = None) -> Iterator[
 
 
 def allocate(storage: TensorStorage, example: TensorDictBase) -> None:
+    if isinstance(storage, LazyMemmapStorage) and storage.device != "auto":
+        # It clones the example. With a device, that adds 0 to each leaf, which uint16 cannot do.
+        example = example.copy().clear_device_()
     with torch.inference_mode(False):  # It is written to later, in any mode.
         if not isinstance(getattr(storage, "_init_event", None), _Flag):
             return storage._init(example)
@@ -274,6 +278,16 @@ def settle_size(storage: TensorStorage, capacity: int) -> None:
     """A 2-D storage that is built on given tensors counts its rows, not its records."""
     if type(storage) is TensorStorage and storage.max_size != capacity:
         storage.max_size = storage._len = capacity
+
+
+def is_shared(storage: TensorStorage) -> bool:
+    """Whether a process that is forked now would have the same tensors, and not a copy."""
+    if not storage.initialized:
+        return getattr(storage, "shared_init", False)
+    return all(
+        isinstance(leaf, MemoryMappedTensor) or leaf.is_shared()
+        for leaf in cpu_leaves(storage._storage)
+    )
 
 
 def share_storage(storage: TensorStorage) -> None:

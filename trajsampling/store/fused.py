@@ -220,6 +220,8 @@ class WriteProgram:
         records = self._records
         if records.columns is not self._columns or records.index.state is not self._state:
             return False
+        if records.copied_from and records.is_a_copy():
+            return False
         if self._boundary_frames:
             self._boundary_frames.reserve(len(self.in_order), self._boundary_frames.frames)
         if records.frames and _frames_key(records) != self._frames_key:

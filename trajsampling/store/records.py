@@ -1,8 +1,11 @@
 """A storage together with its index."""
 
+import os
 import uuid
 from functools import cached_property
+from multiprocessing.context import get_spawning_popen
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 import torch
@@ -53,10 +56,39 @@ class Records:
         self.stamps = Stamps()
         self.many_writers = False  # whether other processes may write, and not only read
         self.rows: dict[int, int] = {}  # in each source's last write, where they stand for ids
+        # A forked process shares TorchRL's counters, but it may have a mere copy of the tensors.
+        # Then this is the id of the process that has the originals, and their revision at the time.
+        self.copied_from: tuple[int, int] | None = None
+        _ALL_RECORDS.add(self)
 
     def __getstate__(self) -> dict[str, Any]:
         state = {k: v for k, v in vars(self).items() if k != "columns"}
-        return state | {"allocated": False, "watch": None}
+        copied_from = self.copied_from if get_spawning_popen() and self.is_a_copy() else None
+        return state | {"allocated": False, "watch": None, "copied_from": copied_from}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        _ALL_RECORDS.add(self)
+
+    def before_fork(self) -> None:
+        if not (self.is_a_copy() or self.read_only or self.keys.stock):
+            private = not storages.is_shared(self.storage)
+            self.copied_from = (os.getpid(), storages.revision(self.storage)) if private else None
+
+    def is_a_copy(self) -> bool:
+        return self.copied_from is not None and self.copied_from[0] != os.getpid()
+
+    def check_original(self, *, writing: bool) -> None:
+        """A copy can be read until the originals are written to, and can never be written to."""
+        if not (self.copied_from and self.is_a_copy()):
+            return
+        if writing or self.copied_from[1] != storages.revision(self.storage):
+            raise RuntimeError(
+                "This process does not share the buffer's records with the process that started "
+                "it, so neither would see the other's writes. Build the buffer with shared=True, "
+                "and write a first batch before starting other processes or give the storage "
+                "shared_init=True. If only this process uses the buffer, build it here."
+            )
 
     @property
     def read_only(self) -> bool:
@@ -65,6 +97,7 @@ class Records:
     def check_writable(self) -> None:
         if self.read_only:
             self.storage.refuse()
+        self.check_original(writing=True)
 
     def siblings(self) -> list["Records"]:
         """Those of the other buffers on this storage. Each has an index of its own."""
@@ -100,6 +133,8 @@ class Records:
 
     def share(self, *, many_writers: bool) -> None:
         """Let the processes that are started from now on see every write."""
+        if many_writers:
+            self.check_original(writing=True)
         if self.boundary_frames and many_writers:
             raise ValueError("A buffer shared between processes needs FrameStack(store_next=True).")
         self.many_writers |= many_writers
@@ -191,3 +226,13 @@ class Records:
             xp: Any = torch if isinstance(slots, torch.Tensor) else np
             slots = xp.stack([slots // self.columns.width, slots % self.columns.width], -1)
         return self.columns.upload(slots) if type(slots) is np.ndarray else slots
+
+
+def _before_fork() -> None:
+    for records in list(_ALL_RECORDS):
+        records.before_fork()
+
+
+_ALL_RECORDS: WeakSet[Records] = WeakSet()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork)
