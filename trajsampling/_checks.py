@@ -36,7 +36,8 @@ def is_ours(defined: Any) -> bool:
 @cache
 def arguments(cls: Any) -> list[str]:
     """The names that its constructor takes."""
-    return list(inspect.signature(cls.__init__).parameters)[1:]
+    _, *taken = inspect.signature(cls.__init__).parameters.values()
+    return [one.name for one in taken if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)]
 
 
 def _scalar(value: Any) -> Any:

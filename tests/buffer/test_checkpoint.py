@@ -2,6 +2,7 @@ import io
 import json
 import pickle
 import shutil
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -261,8 +262,11 @@ def test_a_name_that_the_files_would_lose_is_refused(key, tmp_path):
 
 
 @pytest.mark.parametrize("dtype", [torch.uint16, torch.uint32])
-def test_depth_images_in_a_memmap_storage(dtype, tmp_path):
-    rb, target = (ts.ReplayBuffer(storage=rl.LazyMemmapStorage(9)) for _ in range(2))
+@pytest.mark.parametrize(
+    "kind", [rl.LazyMemmapStorage, partial(rl.LazyTensorStorage, shared_init=True)]
+)
+def test_depth_images_in_a_storage_of_files(dtype, kind, tmp_path):
+    rb, target = (ts.ReplayBuffer(storage=kind(9)) for _ in range(2))
     rb.extend(episodes(3).set("depth", torch.tensor([[0], [7], [60000]], dtype=dtype)))
     loaded = transfer("dumps", rb, target, tmp_path)
     assert loaded.windows([2, 1])["depth"].tolist() == [[60000], [7]]

@@ -506,7 +506,7 @@ def mix_of_scales(*scales):
 
 
 @pytest.mark.parametrize(
-    "kind", [float, np.float32, np.int64, torch.tensor, partial(np.full, 99), lambda x: {"a": x}]
+    "kind", [float, np.float32, np.int64, torch.tensor, partial(np.full, 99), lambda x: {"a": {x}}]
 )
 def test_a_field_s_settings_are_compared_by_value(kind):
     assert len(mix_of_scales(kind(1), kind(1.0)).sample()) == 2

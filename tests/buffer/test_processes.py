@@ -247,16 +247,19 @@ def test_a_dataloaders_worker_cannot_write():
         multiprocessing_context="fork",
         collate_fn=lambda batch: rb.extend(episodes(1, first_id=1)),
     )
-    with pytest.raises(RuntimeError, match="can only read"):
+    with pytest.raises(RuntimeError, match="Only the process that built"):
         list(loader)
     assert runs(rb) == ["a0 a1 a2"]
 
 
 @pytest.mark.linux
+@pytest.mark.parametrize("kind", [LazyTensorStorage, LazyMemmapStorage])
 @pytest.mark.parametrize("writes", [0, 5])
-def test_a_forked_copy_of_an_unshared_buffer_refuses_changes(writes):
-    """TorchRL's counters would move for both processes, and the records for only one."""
-    rb = buffer(*(episodes(2, first_id=n) for n in range(writes)))
+def test_another_process_cannot_change_an_unshared_buffer(kind, writes):
+    """It shares TorchRL's counters, but has neither the lock nor perhaps the records."""
+    rb = ts.ReplayBuffer(storage=kind(100))
+    for number in range(writes):
+        rb.extend(episodes(2, first_id=number))
     state = rb.state_dict()
 
     def work():
@@ -268,6 +271,8 @@ def test_a_forked_copy_of_an_unshared_buffer_refuses_changes(writes):
             with pytest.raises(RuntimeError, match="shared=True"):
                 change()
         own = copy.deepcopy(rb)
+        with pytest.raises(RuntimeError, match="shared=True"):
+            ts.ReplayBuffer(storage=rb.storage).extend(episodes(2, first_id=9))
         own.extend(episodes(2, first_id=9))
         assert len(own) == 2 * writes + 2
 
@@ -277,16 +282,33 @@ def test_a_forked_copy_of_an_unshared_buffer_refuses_changes(writes):
 
 
 @pytest.mark.linux
-def test_a_forked_copy_can_be_sampled_until_the_original_is_written_to():
-    rb, turn = buffer(episodes(3)), multiprocessing.get_context("fork").Barrier(2)
+def test_a_process_cannot_be_the_first_to_write_without_shared_init():
+    rb = buffer(shared=True)
 
     def work():
+        with pytest.raises(RuntimeError, match="shared_init=True"):
+            rb.extend(episodes(2))
+
+    assert in_a_process(work) == 0 and len(rb) == 0
+
+
+@pytest.mark.linux
+@pytest.mark.parametrize("kind, text", [(LazyTensorStorage, False), (LazyMemmapStorage, True)])
+def test_a_forked_copy_can_be_read_until_records_are_appended(kind, text):
+    rb, turn = ts.ReplayBuffer(storage=kind(100)), multiprocessing.get_context("fork").Barrier(2)
+    first, second = (episodes(3, first_id=number) for number in range(2))
+    rb.extend(first.set_non_tensor("task", "a") if text else first)
+
+    def work():
+        turn.wait(60)
         assert ts.toy.spell(rb.windows([2, 0])) == "a2 a0"
         turn.wait(60), turn.wait(60)
-        with pytest.raises(RuntimeError, match="shared=True"):
-            rb.windows([0])
+        for read in (partial(rb.sample, 1), lambda: rb[:], partial(copy.deepcopy, rb)):
+            with pytest.raises(RuntimeError, match="cannot see later writes"):
+                read()
 
     (worker := multiprocessing.get_context("fork").Process(target=work)).start()
-    turn.wait(60), rb.extend(episodes(2, first_id=1)), turn.wait(60)
+    rb.write_back(rb.windows([0]), ["action"]), turn.wait(60), turn.wait(60)
+    rb.extend(second.set_non_tensor("task", "b") if text else second), turn.wait(60)
     worker.join(60)
     assert worker.exitcode == 0

@@ -437,9 +437,9 @@ def test_a_dict_that_is_unclear_is_refused(method, data, error, message):
 def test_values_that_torch_does_not_take_as_they_are():
     step = {"big_endian": np.array([1, 258], ">i4"), "huge": 2**63, "mixed": [0, "a"]}
     rb = buffer(traj_key=None)
-    rb.add(step | {"next": {"done": False}})
+    rb.add(step | {"task": np.str_("pick"), "next": {"done": False}})
     assert [rb[key].tolist() for key in ("big_endian", "huge")] == [[[1, 258]], [2**63]]
-    assert rb[0]["mixed"] == [0, "a"]
+    assert rb[0]["mixed"] == [0, "a"] and type(rb[0]["task"]) is str
     with pytest.raises(TypeError, match="'hidden'.*torch.stack"):
         rb.add({"hidden": (torch.ones(2, requires_grad=True),) * 2, "next": {"done": False}})
 

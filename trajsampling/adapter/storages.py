@@ -259,7 +259,8 @@ def replaced(owner: object, methods: list[str], result: Any = None) -> Iterator[
 
 
 def allocate(storage: TensorStorage, example: TensorDictBase) -> None:
-    if isinstance(storage, LazyMemmapStorage) and storage.device != "auto":
+    in_files = isinstance(storage, LazyMemmapStorage) or getattr(storage, "shared_init", False)
+    if in_files and storage.device != "auto":
         # It clones the example. With a device, that adds 0 to each leaf, which uint16 cannot do.
         example = example.copy().clear_device_()
     with torch.inference_mode(False):  # It is written to later, in any mode.
@@ -280,14 +281,19 @@ def settle_size(storage: TensorStorage, capacity: int) -> None:
         storage.max_size = storage._len = capacity
 
 
-def is_shared(storage: TensorStorage) -> bool:
-    """Whether a process that is forked now would have the same tensors, and not a copy."""
+def survives_a_fork(storage: TensorStorage) -> bool:
+    """Whether a process that is forked now would have the same entries, and not a copy."""
     if not storage.initialized:
         return getattr(storage, "shared_init", False)
-    return all(
-        isinstance(leaf, MemoryMappedTensor) or leaf.is_shared()
-        for leaf in cpu_leaves(storage._storage)
-    )
+    if any(map(is_non_tensor, storage._storage.values(True))):
+        return False
+    tensors = cpu_leaves(storage._storage)
+    return all(isinstance(leaf, MemoryMappedTensor) or leaf.is_shared() for leaf in tensors)
+
+
+def progress(storage: TensorStorage) -> tuple[int, int | None, int]:
+    """It changes when any process appends records or empties the storage, and not at an edit."""
+    return len(storage), newest_row(storage), rows_written(storage)
 
 
 def share_storage(storage: TensorStorage) -> None:

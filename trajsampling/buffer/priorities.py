@@ -70,7 +70,7 @@ def check_errors(batch: TensorDictBase, key: NestedKey) -> None:
 
 
 def _learning(batch: TensorDictBase) -> Any:
-    """The mask of the errors that count. A window without regions learns from all but padding."""
+    """The mask of the errors that count. Without a learning_mask, all but padding count."""
     mask = entry(batch, "learning_mask")
     return entry(batch, "validity_mask") if mask is None else mask
 
@@ -142,13 +142,14 @@ def still_stored(records: Records, batch: TensorDictBase) -> TensorDictBase:
 def _layouts(batch: TensorDictBase, anchors: Array) -> Iterator[tuple[Array | None, int]]:
     """Where the windows may be, likeliest first: an order of the cells, and the kernel's length.
 
-    The last is right for any batch, but takes two windows that have one anchor for a single one.
+    The last one, sorting by anchor, fits any batch. But if an anchor was drawn twice, sorting
+    merges its two windows.
     """
     shape, names = batch.batch_size, batch.names
     if len(shape) > 1 and names[-1] == "time":
         yield None, shape[-1]
-    for dim in reversed(range(len(shape))) if len(shape) > 1 else ():
-        if shape[dim] > 1:
+    for dim in sorted(range(len(shape)), key=lambda dim: (names[dim] != "time", -dim)):
+        if len(shape) > 1 and shape[dim] > 1:
             yield np.moveaxis(np.arange(len(anchors)).reshape(shape), dim, -1).ravel(), shape[dim]
     yield None, FLAT
     yield np.argsort(anchors, kind="stable"), BY_ANCHOR

@@ -54,6 +54,11 @@ class BufferReader(BufferSetup):
             self._refresh()
         return self._sample_as_is(batch_size, return_info, **kwargs)
 
+    def __getitem__(self, index: Any) -> Any:
+        self._ensure_ready()
+        self._records.check_copy_is_current()
+        return super().__getitem__(index)
+
     def _refresh(self) -> dict[Any, Any] | None:
         """Drop prefetched batches that are out of date. Returns the info of the next one."""
         if self._edits() != self._edits_seen:

@@ -33,7 +33,7 @@ from .saving import reading_checksum, settings
 def install(buffer: Any, checkpoint: Checkpoint, stock_load: Callable[[Any], None]) -> None:
     """Load into a paused ``ts.ReplayBuffer``, which refuses all use until :func:`finish`."""
     records, storage, saved = buffer._records, buffer.storage, checkpoint.stock
-    records.check_original(writing=True)
+    records.check_process_may_write()
     with reading():
         prefetched = buffers.prefetched_in(buffer, checkpoint.source)
     taking_prefetched = buffers.taking_prefetched(buffer, prefetched)

@@ -71,7 +71,8 @@ def enable_cache(dispatcher: Any) -> None:
 
 def entry_point(dispatcher: Any) -> Any:
     """The machine code of a function that has one signature, without Numba's check of types."""
-    (compiled,) = dispatcher.overloads.values()
+    # An OrderedDict's own values() hashes each key in Python, and turns Ctrl-C into a KeyError.
+    (compiled,) = dict.values(dispatcher.overloads)
     return compiled.entry_point
 
 

@@ -1,7 +1,7 @@
 """What the entries of a reader's batches mean, so that a Mix joins only those that agree."""
 
-import zlib
-from collections.abc import Container, Iterable, Mapping
+import math
+from collections.abc import Container, Iterable, Mapping, Set
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +13,6 @@ from ..fields.goal import Goal
 from ..fields.n_step import NStep
 from ..fields.offsets import Offsets
 from ..store.entries import named
-from ..store.values import as_array
 
 
 class Meaning(NamedTuple):
@@ -25,7 +24,7 @@ Meanings = dict[NestedKey, Meaning]
 """For each entry of a batch that a field has made."""
 
 _AS_STORED = Meaning("as stored", True)
-_LONGEST = 16  # A longer array is shown by its checksum.
+_LARGEST = 256  # Settings are compared at each sample, so larger tables are left out.
 
 
 def _of_n_step(field: NStep, stored: list[NestedKey]) -> Meanings:
@@ -50,15 +49,14 @@ def _of_offsets(field: Offsets, stored: list[NestedKey]) -> Meanings:
 
 
 def _as_text(setting: Any) -> str:
-    """Equal values get the same text. Functions and networks cannot be compared, so all get "?"."""
+    """Equal values get the same text. A function, a network or a large table gets "?"."""
     if isinstance(setting, (np.generic, np.ndarray, torch.Tensor)):
-        array = np.asarray(as_array(setting))
-        if array.size > _LONGEST and array.dtype.kind in "biuf":
-            checksum = zlib.crc32(array.astype(np.float32).tobytes())
-            return f"<{list(array.shape)} numbers with checksum {checksum}>"
-        setting = array.tolist()
-    if isinstance(setting, Mapping):
-        return "{" + ", ".join(sorted(f"{k!r}: {_as_text(v)}" for k, v in setting.items())) + "}"
+        return _as_text(setting.tolist()) if math.prod(setting.shape) <= _LARGEST else "?"
+    if isinstance(setting, (Mapping, Set, tuple, list)) and len(setting) > _LARGEST:
+        return "?"
+    if isinstance(setting, (Mapping, Set)):
+        items = setting.items() if isinstance(setting, Mapping) else setting
+        return f"{{{', '.join(sorted(map(_as_text, items)))}}}"
     if isinstance(setting, (tuple, list)):
         return f"[{', '.join(map(_as_text, setting))}]"
     if isinstance(setting, float):  # Seven digits, so that 0.1 is the same as a float32.

@@ -66,7 +66,8 @@ class Sampling:
         self._frame_edits = 0
         self._decided_for: tuple[Any, Any] = None, None  # a cache key and a batch size
         self.programs = Programs()
-        self._drawing: tuple[Any, int, Drawing] | None = None  # the settings, its number, itself
+        # How the last batch was drawn: the settings then, the Drawing's number, and the Drawing.
+        self._drawing: tuple[Any, int, Drawing] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Sampling, (self.records, self.sampler, self.unit, self.where, self.keys)

@@ -94,7 +94,9 @@ def _as_leaf(key: NestedKey, value: Any, *, stored: bool) -> Any:
     except (RuntimeError, TypeError) as error:
         raise TypeError(f"{key!r} is no array ({error}). Join tensors with torch.stack.") from None
     if array.dtype.kind not in "biufc":
-        return np.array(value, object)  # An array of text has made text of any numbers too.
+        items, given = array.astype(object), np.array(value, object)
+        # NumPy turns the numbers of a list into text, if the list also holds text.
+        return given if array.dtype.kind in "SU" and (items != given).any() else items
     # Torch takes only this machine's byte order, and only one of NumPy's names for each size.
     plain = np.dtype(f"{array.dtype.kind}{array.itemsize}")
     tensor = torch.from_numpy(array.astype(plain, copy=False).view(plain))

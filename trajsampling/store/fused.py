@@ -8,6 +8,7 @@ step or a break, it hands back untouched, and :mod:`.write` judges it.
 """
 
 import math
+import os
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -87,9 +88,7 @@ class WriteProgram:
             raise NotFusable
         if frames and not frames._inspected:
             raise NotFusable
-        # Only the general way refuses a write by a process that may only read.
-        shared_with_readers = records.index.shared and not records.many_writers
-        if shared_with_readers or count * columns.record_bytes > _MOST_BYTES:
+        if count * columns.record_bytes > _MOST_BYTES:
             raise NotFusable
         if (torchrl_counters := storages.counters(records.storage, writer)) is None:
             raise NotFusable
@@ -220,7 +219,7 @@ class WriteProgram:
         records = self._records
         if records.columns is not self._columns or records.index.state is not self._state:
             return False
-        if records.copied_from and records.is_a_copy():
+        if not records.many_writers and records.home != os.getpid():
             return False
         if self._boundary_frames:
             self._boundary_frames.reserve(len(self.in_order), self._boundary_frames.frames)

@@ -45,10 +45,6 @@ class Incoming:
         keys, storage, shared = records.keys, records.storage, records.many_writers
         if source is not None and keys.source is not None:
             raise ValueError("This buffer has a source_key, so do not pass source= as well.")
-        if records.index.shared and not shared and torch.utils.data.get_worker_info():
-            raise RuntimeError(
-                "A DataLoader's worker can only read this buffer. Build it with shared=True."
-            )
         if shared and keys.traj is None and keys.source is None and source is None:
             raise ValueError(
                 "With traj_key=None, rows from different processes cannot be told apart. Pass "

@@ -56,38 +56,52 @@ class Records:
         self.stamps = Stamps()
         self.many_writers = False  # whether other processes may write, and not only read
         self.rows: dict[int, int] = {}  # in each source's last write, where they stand for ids
-        # A forked process shares TorchRL's counters, but it may have a mere copy of the tensors.
-        # Then this is the id of the process that has the originals, and their revision at the time.
-        self.copied_from: tuple[int, int] | None = None
+        # The id of the process that built the buffer. Others can write only with many_writers.
+        self.home: int = next((s.home for s in self.siblings() if not s.keys.stock), os.getpid())
+        # If a fork has copied the records and not shared them: how far they had been written then.
+        self.copied_at: Any = next((other.copied_at for other in self.siblings()), None)
         _ALL_RECORDS.add(self)
 
     def __getstate__(self) -> dict[str, Any]:
         state = {k: v for k, v in vars(self).items() if k != "columns"}
-        copied_from = self.copied_from if get_spawning_popen() and self.is_a_copy() else None
-        return state | {"allocated": False, "watch": None, "copied_from": copied_from}
+        if not get_spawning_popen():  # This makes another buffer, whose home is where it is loaded.
+            self.check_copy_is_current()
+            state |= {"home": None, "copied_at": None}
+        elif self.home == os.getpid():  # Torch shares the tensors with a process that it spawns.
+            state["copied_at"] = None
+        return state | {"allocated": False, "watch": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update(state, home=state["home"] or os.getpid())
         _ALL_RECORDS.add(self)
 
     def before_fork(self) -> None:
-        if not (self.is_a_copy() or self.read_only or self.keys.stock):
-            private = not storages.is_shared(self.storage)
-            self.copied_from = (os.getpid(), storages.revision(self.storage)) if private else None
+        if self.home == os.getpid() and not (self.read_only or self.keys.stock):
+            shared = storages.survives_a_fork(self.storage)
+            self.copied_at = None if shared else storages.progress(self.storage)
 
-    def is_a_copy(self) -> bool:
-        return self.copied_from is not None and self.copied_from[0] != os.getpid()
+    def check_copy_is_current(self) -> None:
+        """A fork always shares TorchRL's counters, which may count records that a copy lacks."""
+        if self.copied_at and self.home != os.getpid():
+            if self.copied_at != storages.progress(self.storage):
+                raise RuntimeError(
+                    "This process was forked with a copy of the records, and cannot see later "
+                    "writes. Build the buffer with shared=True, or give a DataLoader "
+                    "rb.as_dataset(). Either way, encode non-tensor entries as tensors."
+                )
 
-    def check_original(self, *, writing: bool) -> None:
-        """A copy can be read until the originals are written to, and can never be written to."""
-        if not (self.copied_from and self.is_a_copy()):
+    def check_process_may_write(self) -> None:
+        if self.home == os.getpid():
             return
-        if writing or self.copied_from[1] != storages.revision(self.storage):
+        if not any(one.many_writers for one in (self, *self.siblings())):
             raise RuntimeError(
-                "This process does not share the buffer's records with the process that started "
-                "it, so neither would see the other's writes. Build the buffer with shared=True, "
-                "and write a first batch before starting other processes or give the storage "
-                "shared_init=True. If only this process uses the buffer, build it here."
+                "Only the process that built this buffer can write to it. Build it with "
+                "shared=True. If only this process uses the buffer, build it and its storage here."
+            )
+        if self.copied_at:
+            raise RuntimeError(
+                "This process was forked before the storage had any shared tensors. Write a first "
+                "batch before starting other processes, or build the storage with shared_init=True."
             )
 
     @property
@@ -97,7 +111,7 @@ class Records:
     def check_writable(self) -> None:
         if self.read_only:
             self.storage.refuse()
-        self.check_original(writing=True)
+        self.check_process_may_write()
 
     def siblings(self) -> list["Records"]:
         """Those of the other buffers on this storage. Each has an index of its own."""
@@ -134,7 +148,7 @@ class Records:
     def share(self, *, many_writers: bool) -> None:
         """Let the processes that are started from now on see every write."""
         if many_writers:
-            self.check_original(writing=True)
+            self.check_process_may_write()
         if self.boundary_frames and many_writers:
             raise ValueError("A buffer shared between processes needs FrameStack(store_next=True).")
         self.many_writers |= many_writers

@@ -32,7 +32,7 @@ def sync(records: Records, rows_written: int = 0) -> bool:
     _notice_edits(records)
     attempt = 0
     while (revision := storages.revision(storage)) != index.seen_revision:
-        records.check_original(writing=False)
+        records.check_copy_is_current()
         if attempt == 8:
             raise RuntimeError(
                 "The storage keeps changing while it is indexed. Write through the buffer, "
