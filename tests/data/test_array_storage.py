@@ -386,3 +386,31 @@ def test_it_works_with_stock_buffers_mixes_and_the_audit():
     online.extend(rb)
     assert same(online[:], rb[:]) and same(online.episodes(), rb.episodes())
     assert ts.Mix([rb, online], batch_size=8).sample()["buffer_index"][:, 0].sum() == 4
+
+
+def test_a_pickle_finds_its_hdf5_file_from_another_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with h5py.File("steps.h5", "w") as file:
+        file.update(columns())
+    with h5py.File("steps.h5") as file:
+        storage = ts.ArrayStorage(**arguments(file))
+        monkeypatch.chdir(tmp_path.parent)
+        assert same(pickle.loads(pickle.dumps(storage))[:], storage[:])
+
+
+def test_hdf5_enums_and_converting_views(tmp_path):
+    gears = np.arange(60, dtype="i1") % 3
+    with h5py.File(tmp_path / "steps.h5", "w") as file:
+        kind = h5py.enum_dtype({"low": 0, "middle": 1, "high": 2}, basetype="i1")
+        file.create_dataset("gear", data=gears, dtype=kind)
+        file["cost"], file["task"] = np.arange(60.0), ["reach", "push"] * 30
+    with h5py.File(tmp_path / "steps.h5") as file:
+        more = {
+            "gear": file["gear"],
+            "cost": file["cost"].astype("f4"),
+            "task": file["task"].asstr(),
+        }
+        rows = ts.ArrayStorage(**arguments(columns()), **more)[torch.tensor([4, 2, 5])]
+    assert rows["gear"].tolist() == [1, 2, 2]
+    assert rows["cost"].flatten().tolist() == [4, 2, 5] and rows["cost"].dtype == torch.float32
+    assert list(rows["task"]) == ["reach", "reach", "push"]

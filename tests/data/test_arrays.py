@@ -189,3 +189,54 @@ def test_a_transform_of_goals_leaves_stored_records_readable():
     assert rb.windows([0])["goal", "observation"].item() == 3
     with pytest.raises(KeyError, match="goal"):  # A sample must still have every key.
         rb.view(sample_unit=ts.Transition()).sample(1)
+
+
+def with_columns(**more):
+    """The six records of one episode, with these further columns."""
+    steps = np.arange(6.0)
+    return ts.from_arrays(
+        observations=steps, next_observations=steps + 1, actions=steps, terminals=steps == 5, **more
+    )
+
+
+def test_an_arrow_tensor_keeps_the_order_of_its_axes():
+    values = np.arange(36, dtype="f4").reshape(6, 2, 3).transpose(0, 2, 1)
+    column = pyarrow.FixedShapeTensorArray.from_numpy_ndarray(values)
+    assert with_columns(image=column)["image"].tolist() == values.tolist()
+
+
+def test_lists_whose_length_changes_between_chunks_are_objects():
+    rows = [[1, 2]] * 3 + [[3]] * 3
+    data = with_columns(tokens=pyarrow.chunked_array([rows[:3], rows[3:]]))
+    assert [data[row]["tokens"] for row in range(6)] == rows
+
+
+def test_an_arrow_table_is_a_group_of_columns():
+    data = with_columns(infos=pyarrow.table({"goal": np.arange(6) * 2}))
+    assert data["infos", "goal"].tolist() == [0, 2, 4, 6, 8, 10]
+
+
+def test_numbers_in_an_object_column_are_numbers():
+    data = with_columns(cost=pandas.Series(range(6), dtype=object))
+    assert torch.equal(data["cost"], torch.arange(6))
+
+
+def test_a_data_frame_without_column_names_is_refused():
+    with pytest.raises(TypeError, match="pass its to_numpy"):
+        with_columns(infos=pandas.DataFrame(np.zeros((6, 2))))
+
+
+def episode(steps, **more):
+    return {
+        "observations": np.arange(steps + 1.0)[:, None],
+        "actions": np.arange(steps),
+        "rewards": np.ones(steps),
+        "terminals": np.arange(steps) == steps - 1,
+    } | more
+
+
+def test_episodes_metadata_and_empty_episodes_are_left_out():
+    # The first episode's bounds happen to have as many rows as it has steps.
+    about = {"metadata": {"task": "reach", "bounds": np.zeros(2)}}
+    found = ts.from_episodes([episode(0), episode(2, **about), episode(0), episode(3, **about)])
+    assert same(found, ts.from_episodes([episode(2), episode(3)]))

@@ -9,7 +9,7 @@ from tensordict import TensorDict
 
 from ..store.entries import nest, path
 from . import boundaries, sources
-from .data_set import DataSet
+from .data_set import DataSet, is_description
 
 
 def from_arrays(
@@ -107,10 +107,17 @@ def from_episodes(episodes: Iterable[Mapping[str, Any]]) -> TensorDict:
     parts = [_as_rows(number, episode) for number, episode in enumerate(episodes)]
     if not parts:
         raise ValueError("from_episodes was given no episode.")
-    for number, part in enumerate(parts):
+    filled = {number: part for number, part in enumerate(parts) if _steps(part)} or {0: parts[0]}
+    first, parts = min(filled), list(filled.values())
+    in_all = set(parts[0]).intersection(*parts)
+    for part in parts:
+        for key in part.keys() - in_all:
+            if is_description(path(key)[0]):
+                del part[key]
+    for number, part in filled.items():
         if differing := part.keys() ^ parts[0].keys():
             raise KeyError(
-                f"Episodes 0 and {number} differ in {sorted(differing, key=str)}. Give all "
+                f"Episodes {first} and {number} differ in {sorted(differing, key=str)}. Give all "
                 "episodes the same keys, and either T or T + 1 observations."
             )
     arguments: dict[str, Any] = {"episode_lengths": [_steps(part) for part in parts]}
@@ -148,10 +155,13 @@ def _as_rows(number: int, episode: Mapping[str, Any]) -> sources.Sources:
     boundaries.check_terminals_are_given(columns.keys(), columns)  # before a last row is discarded
     steps, seen = _steps(columns), _under("observations", columns)
     has_final = all(value.shape[:1] == (steps + 1,) for value in seen.values())
-    for key, value in columns.items():
+    for key, value in list(columns.items()):
         name = path(key)[0]
         may_be_longer = has_final and name not in ("actions", "rewards", *boundaries.SYNONYMS)
         if value.shape[:1] not in ((steps,), (steps + may_be_longer,)):
+            if is_description(name):
+                del columns[key]
+                continue
             raise ValueError(
                 f"Episode {number} has {steps} actions, but {key!r} has shape {list(value.shape)}. "
                 "Give every column one row for each action. Observations may have one more."
@@ -168,7 +178,6 @@ def _as_rows(number: int, episode: Mapping[str, Any]) -> sources.Sources:
 def _joined(key: Any, parts: list[Any]) -> Any:
     if all(part is False for part in parts):
         return False
-    filled = [part for part in parts if part is False or len(part)] or parts
-    if len(shapes := {np.shape(part)[1:] if part is not False else None for part in filled}) > 1:
+    if len(shapes := {np.shape(part)[1:] if part is not False else None for part in parts}) > 1:
         raise ValueError(f"{key!r} has rows of several shapes: {shapes}. Give all episodes one.")
-    return torch.cat(filled) if all(map(torch.is_tensor, filled)) else np.concatenate(filled)
+    return torch.cat(parts) if all(map(torch.is_tensor, parts)) else np.concatenate(parts)

@@ -31,7 +31,11 @@ _ADDED_TO_BATCHES = (
     "index anchor_index index_generation priority_weight anchor_probability validity_mask "
     "burn_in_mask learning_mask bootstrap_mask"
 ).split()
-_DESCRIPTIONS = ("metadata", "meta")
+
+
+def is_description(name: str) -> bool:
+    """Such an argument is left out, unless it has a row for each step."""
+    return name.partition("/")[0] in ("metadata", "meta")
 
 
 @kernel
@@ -259,13 +263,13 @@ def _with_one_length(arguments: dict[str, Any]) -> tuple[dict[str, Sources], int
         name if len(columns) == 1 else f"{name}[{key!r}]": column.shape[:1]
         for name, columns in given.items()
         for key, column in columns.items()
-        if name not in boundaries.BY_EPISODE and name.partition("/")[0] not in _DESCRIPTIONS
+        if name not in boundaries.BY_EPISODE and not is_description(name)
     }
     if len(distinct := set(map(tuple, lengths.values()))) != 1 or () in distinct:
         found = ", ".join(f"{name} has {n[0] if n else 'none'}" for name, n in lengths.items())
         raise ValueError(f"Every column needs one row for each step, but {found}.")
     (count,) = distinct.pop()
-    for name in [name for name in given if name.partition("/")[0] in _DESCRIPTIONS]:
+    for name in [name for name in given if is_description(name)]:
         given[name] = {key: v for key, v in given[name].items() if v.shape[:1] == (count,)}
     return given, int(count)
 

@@ -22,10 +22,11 @@ class Hdf5Rows:
     def __init__(self, data: Any) -> None:
         self.data, self.dtype = data, data.dtype
         self.shape: tuple[int, ...] = data.shape or ()
+        self._filename = os.path.abspath(data.file.filename)  # The working folder may change.
 
     def __reduce__(self) -> tuple[Any, ...]:
         """H5py's objects cannot be pickled, so another process opens the file again."""
-        return _reopened, (type(self.data.file), self.data.file.filename, self.data.name)
+        return _reopened, (type(self.data.file), self._filename, self.data.name)
 
     def __getitem__(self, rows: Any) -> Array:
         return self.data[rows]
@@ -42,7 +43,8 @@ class Hdf5Rows:
         plain_rows = self.dtype.kind in "iuf" and not data.id.get_create_plist().get_nfilters()
         if not (plain_file and plain_rows and row_bytes) or data.file.userblock_size:
             return None
-        if data.id.get_type().get_precision() != 8 * self.dtype.itemsize:
+        is_enum = self.dtype.metadata is not None
+        if is_enum or data.id.get_type().get_precision() != 8 * self.dtype.itemsize:
             return None
         if (start := data.id.get_offset()) is not None:
             rows = max(_MOST_BYTES // row_bytes, 1)

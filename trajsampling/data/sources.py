@@ -2,6 +2,7 @@
 
 import mmap
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -21,14 +22,22 @@ def is_group(value: Any) -> bool:
     """Whether it holds columns by name, as a dict, an HDF5 or Zarr group, or a data frame does."""
     if isinstance(value, (Mapping, TensorDictBase)):
         return not is_non_tensor(value)
-    return hasattr(value, "keys") and not hasattr(value, "dtype")
+    return hasattr(value, "column_names") or (
+        hasattr(value, "keys") and not hasattr(value, "dtype")
+    )
 
 
 def leaves(key: tuple[str, ...], value: Any) -> Sources:
     """The columns of an argument, by full key. None of them is read."""
     if not is_group(value):
         return {unravel_key(key): _as_source(value)}
-    pairs = value.items() if hasattr(value, "items") else ((k, value[k]) for k in value.keys())
+    names = list(value.keys() if hasattr(value, "keys") else value.column_names)
+    if unnamed := [name for name in names if not isinstance(name, (str, tuple))]:
+        raise TypeError(
+            f"A column's name must be a string, not {unnamed[0]!r}. If a data frame is one array, "
+            "pass its to_numpy()."
+        )
+    pairs = value.items() if hasattr(value, "items") else ((name, value[name]) for name in names)
     parts = (leaves(key + path(name), part) for name, part in pairs)
     return {name: column for part in parts for name, column in part.items()}
 
@@ -38,10 +47,12 @@ def _as_source(value: Any) -> Any:
         return objects(value, 1) if value.ndim else np.array(None)
     if torch.is_tensor(value):
         return value.detach()
-    if package_of(type(value)) == "h5py":
+    if package_of(type(value)) == "h5py" and hasattr(value, "file"):  # astype() gives one without.
         return Hdf5Rows(value)
     if package_of(type(value)) == "pyarrow":
         parts = [_from_arrow(chunk) for chunk in getattr(value, "chunks", [value]) if len(chunk)]
+        if len({part.shape[1:] for part in parts}) > 1:  # Its rows differ in length.
+            return np.fromiter(value.to_pylist(), object, len(value))
         return _Parts(parts) if len(parts) > 1 else parts[0] if parts else np.zeros(0)
     # A series has a shape and a dtype too, but its brackets may take labels in place of rows.
     lazy = hasattr(value, "shape") and hasattr(value, "dtype") and not hasattr(value, "to_numpy")
@@ -63,11 +74,17 @@ def _stacked(array: Array) -> Array:
             rows = np.array(rows.tolist())
         except ValueError:
             return array
+    if rows.dtype.hasobject and rows.size and isinstance(rows.flat[0], (int, float, np.number)):
+        with suppress(ValueError):
+            rows = np.array(rows.tolist())
     return rows if rows.dtype.kind in "biufc" else array
 
 
 def _from_arrow(chunk: Any) -> Array:
     """Lists of one length become dimensions. Numbers stay in Arrow's memory."""
+    # A tensor type may store its axes in another order.
+    if getattr(chunk.type, "permutation", None):
+        return chunk.to_numpy_ndarray()
     values, shape = getattr(chunk, "storage", chunk), [len(chunk)]
     while hasattr(values, "value_lengths"):
         lengths = values.value_lengths().to_numpy(zero_copy_only=False)
@@ -82,13 +99,9 @@ class _Parts:
     """Arrays that follow one another, such as the chunks of an Arrow column."""
 
     def __init__(self, parts: list[Array]) -> None:
-        if len(shapes := {part.shape[1:] for part in parts}) > 1:
-            raise ValueError(f"A list column has rows of the shapes {sorted(shapes)}. Pad them.")
         self.parts, self.edges = parts, np.cumsum([0, *map(len, parts)])
-        self.shape, self.dtype = (
-            (int(self.edges[-1]), *shapes.pop()),
-            np.result_type(*{p.dtype for p in parts}),
-        )
+        self.shape = (int(self.edges[-1]), *parts[0].shape[1:])
+        self.dtype = np.result_type(*{part.dtype for part in parts})
 
     def take(self, rows: Array) -> Array:
         out = np.empty((len(rows), *self.shape[1:]), self.dtype)
