@@ -123,3 +123,33 @@ def test_a_notebook_shows_a_large_buffers_report_once_as_text_and_one_image(ndim
     png = base64.b64decode(shown.img["src"].partition(",")[2])
     assert pyplot.imread(io.BytesIO(png)).std() > 0.1
     assert json.loads(json.dumps(dataclasses.asdict(report)))["records"] == 24_000
+
+
+@pytest.mark.parametrize(
+    ("options", "batch_size"),
+    [
+        ({"slice_len": 4, "span": True}, 40),
+        ({"slice_len": 4, "span": (2, 0)}, 40),
+        ({"num_slices": 3, "span": True}, 12),
+        ({"slice_len": 8, "strict_length": False, "truncated_key": ("next", "cut")}, 40),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:SliceSampler returned a short")
+def test_stock_slices_of_any_length_are_told_apart(options, batch_size):
+    sampler = rl.SliceSampler(traj_key=IDS, **options)
+    rb = buffer(episodes(6, 9, 7, 12), stock=True, sampler=sampler)
+    report = ts.audit(rb, batch_size=batch_size, windows=200)
+    assert (report.mixed, report.out_of_order) == (0, 0)
+
+
+@pytest.mark.filterwarnings("ignore:SliceSampler returned a short")
+def test_uneven_stock_slices_without_end_marks_are_refused():
+    sampler = rl.SliceSampler(slice_len=8, traj_key=IDS, strict_length=False, truncated_key=None)
+    with pytest.raises(ValueError, match="Give the sampler a truncated_key"):
+        ts.audit(buffer(episodes(6, 9), stock=True, sampler=sampler), batch_size=40)
+
+
+def test_a_mix_is_audited_by_its_members():
+    mix = ts.Mix([buffer(episodes(3)), buffer(episodes(4))], [1, 1], batch_size=4)
+    with pytest.raises(TypeError, match="Of a Mix, pass a member"):
+        ts.audit(mix)

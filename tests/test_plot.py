@@ -5,7 +5,7 @@ from matplotlib import pyplot
 import trajsampling as ts
 from trajsampling.toy import environments, episodes
 
-from .helpers import buffer, sequence
+from .helpers import IDS, buffer, sequence
 
 INTERLEAVED = environments([8], [8]).transpose(0, 1).reshape(-1)
 
@@ -63,3 +63,9 @@ def test_an_exact_law_has_a_band_of_three_standard_errors():
     rb = buffer(episodes(9), sampler=ts.GeometricTrajectoryWindowSampler(0, 1, 0.5))
     batches = (rb.sample(8) for _ in range(100))  # Each has one offset, so is one draw.
     assert band(ts.plot.masks(batches, exact=[1, 0.5])) == pytest.approx([0, 0.15])
+
+
+def test_a_stock_storage_is_drawn_by_the_given_keys():
+    data = INTERLEAVED[:4].clone().rename_key_(IDS, "episode")
+    ax = ts.plot.storage(buffer(data, stock=True), traj_key="episode")
+    assert [text.get_text() for text in ax.texts] == ["a0", "b0", "a1", "b1"]

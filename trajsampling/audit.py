@@ -37,6 +37,10 @@ def indexed(
     join_keys: Any = ...,
 ) -> Records:
     """Our buffer's own index, or a new one of a stock buffer's storage as it stands."""
+    if not isinstance(rb, StockBuffer):
+        raise TypeError(
+            f"Expected a replay buffer, not a {type(rb).__name__}. Of a Mix, pass a member."
+        )
     if isinstance(rb, BufferReader):
         with rb._current() as records:
             pass
@@ -61,19 +65,21 @@ def _random_state_kept(generator: torch.Generator | None) -> Iterator[None]:
                 generator.set_state(state)  # type: ignore[arg-type]
 
 
-def _window_starts(
-    rb: StockBuffer, slots: Array, info: dict[Any, Any], data: Any, batch_size: int
-) -> Array:
+def _window_starts(rb: StockBuffer, slots: Array, info: dict[Any, Any], batch_size: int) -> Array:
     position = np.arange(slots.size)
     sampler = rb.sampler
     if slots.ndim == 2:
         return position % slots.shape[1] == 0
     if hasattr(sampler, "slice_len"):
-        if sampler.strict_length or getattr(sampler, "pad_output", False):
-            return position % (sampler.slice_len or slots.size // sampler.num_slices) == 0
-        return np.roll(
-            info.get(TRUNCATED, data.get(TRUNCATED)).numpy(force=True).reshape(-1) != 0, 1
-        )
+        uneven = not sampler.strict_length or any(getattr(sampler, "span", ()))
+        if not uneven or getattr(sampler, "pad_output", False):
+            return position % (sampler.slice_len or batch_size // sampler.num_slices) == 0
+        if (ends := info.get(getattr(sampler, "truncated_key", TRUNCATED))) is None:
+            raise ValueError(
+                "The slices differ in length, and nothing marks where each one ends. Give the "
+                "sampler a truncated_key."
+            )
+        return np.roll(ends.numpy(force=True).reshape(-1) != 0, 1)
     if "anchor_index" not in info:
         return position >= 0
     anchors = info["anchor_index"].numpy(force=True).reshape(slots.size, -1)
@@ -90,7 +96,7 @@ def _rehearsal(rb: StockBuffer, records: Records, batch_size: int) -> Iterator[t
             slots = records.slots(
                 index[0] if isinstance(index, tuple) and len(index) == 1 else index
             )
-            yield data, info, slots, _window_starts(rb, slots, info, data, batch_size).cumsum()
+            yield data, info, slots, _window_starts(rb, slots, info, batch_size).cumsum()
     with rb._current():
         sampling = Sampling(
             records,

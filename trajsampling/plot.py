@@ -98,17 +98,18 @@ def _strip(
     return ax
 
 
-def storage(rb: Any, *, ax: Axes | None = None) -> Axes:
+def storage(rb: Any, *, ax: Axes | None = None, **keys: Any) -> Axes:
     """A buffer's records in slot order; ours or TorchRL's. A 2-D storage has a row per environment.
 
-    Without ``ax``, a 1-D storage of up to 640 slots is drawn in lines of 20.
+    Without ``ax``, a 1-D storage of up to 640 slots is drawn in lines of 20. For a stock buffer,
+    ``keys`` may be ``traj_key``, ``step_key`` and ``done_key``, as for :func:`~trajsampling.audit`.
 
     >>> rb = ts.ReplayBuffer(storage=LazyTensorStorage(4))
     >>> _ = rb.extend(ts.toy.episodes(2, 1))
     >>> [text.get_text() for text in ts.plot.storage(rb).texts]
     ['a0', 'a1', 'b0']
     """
-    records = indexed(rb)
+    records = indexed(rb, **keys)
     index, width = records.index, records.columns.width
     size = index.capacity if index.capacity <= 2 * len(index) else len(index)
     labels = index.state.labels[:size].reshape(-1, width).T
