@@ -67,11 +67,14 @@ def last_step(windows: TensorDictBase) -> TensorDictBase:
 class _Windowed(TransformBase):
     def __init__(self, catframes: CatFrames) -> None:
         super().__init__()
-        self.pairs = list(zip(catframes.in_keys, catframes.out_keys, strict=True))
-        self.pairs = [pair for pair in self.pairs if pair[0][0] != "next"]
-        in_keys, out_keys = (
-            [*keys, *(under("next", k) for k in keys)] for keys in zip(*self.pairs, strict=True)
-        )
+        given = dict(zip(catframes.in_keys, catframes.out_keys, strict=True))
+        self.pairs = [(key, out) for key, out in given.items() if key[0] != "next"]
+        following = {under("next", key): under("next", out) for key, out in self.pairs}
+        if alone := [key for key in given if key[0] == "next" and key not in following]:
+            raise ValueError(f"To stack {alone}, name the same entries at the root in in_keys too.")
+        self.outputs = following | given
+        in_keys = [*dict(self.pairs), *following]
+        out_keys = [self.outputs[key] for key in in_keys]
         self.catframes = CatFrames(
             catframes.N,
             catframes.dim,
@@ -83,6 +86,11 @@ class _Windowed(TransformBase):
         self.inspected = False
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        if "anchor_index" in tensordict and "learning_mask" not in tensordict:
+            raise ValueError(
+                "A ts.ReplayBuffer marks each slice's last step as done, and windowed() keeps only "
+                "that step. Give the buffer frames=ts.FrameStack.like(catframes) in its place."
+            )
         if not self.inspected:
             self.inspected = all([self._inspect(key, tensordict) for key, _ in self.pairs])
         windows = as_windows(tensordict, self.catframes.N)
@@ -99,8 +107,7 @@ class _Windowed(TransformBase):
         )
 
     def inv(self, tensordict: TensorDictBase) -> TensorDictBase:
-        stacks = [out for key, out in self.pairs if key != out]
-        return tensordict.exclude(*stacks, *(under("next", key) for key in stacks))
+        return tensordict.exclude(*(out for key, out in self.outputs.items() if key != out))
 
 
 def windowed(catframes: CatFrames) -> Transform:
@@ -109,7 +116,8 @@ def windowed(catframes: CatFrames) -> Transform:
     It turns ``B * N`` records from a ``SliceSampler(slice_len=N)`` into ``B`` stacks, at the root
     and under ``"next"``. Stacks that are written under other keys than the frames are not stored.
     An episode's first ``N - 1`` steps end no slice, so they are never drawn; :class:`FrameStack`
-    has no such gap.
+    has no such gap. This transform is for TorchRL's own ``ReplayBuffer``. Give a
+    :class:`ReplayBuffer` of this package ``frames=FrameStack.like(catframes)`` in its place.
 
     >>> from torchrl.envs import CatFrames
     >>> stack = ts.windowed(CatFrames(3, dim=-3, in_keys=["pixels"]))

@@ -350,3 +350,35 @@ def test_stacks_that_would_be_rebuilt_wrongly_are_refused(
         stacked_by_gymnasium(shape, wrong, padding_type)
     rb, seen = stacked_by_gymnasium(shape, right, padding_type)
     assert torch.equal(rb.windows(range(8))["observation"], seen)
+
+
+def test_constant_padding_of_sixteen_bit_frames():
+    data = episodes(3, pixels=True)
+    for key in ("pixels", ("next", "pixels")):
+        data[key] = data[key].to(torch.uint16)
+    frames = ts.FrameStack(3, in_keys=["pixels"], padding="constant", padding_value=60_000)
+    in_order = ts.SamplerWithoutReplacement(shuffle=False)
+    stacks = buffer(data, frames=frames, sampler=in_order).sample(3)["pixels"]
+    assert stacks.dtype == torch.uint16
+    assert stacks[:, :, 0, 0].tolist() == [[60_000, 60_000, 0], [60_000, 0, 1], [0, 1, 2]]
+
+
+def test_windowed_writes_next_stacks_where_the_transform_says():
+    in_keys, out_keys = ["pixels", ("next", "pixels")], ["stack", ("next", "later")]
+    stack = ts.windowed(CatFrames(3, dim=-3, in_keys=in_keys, out_keys=out_keys))
+    batch = stack(episodes(3, pixels=True))
+    assert batch["next", "later"][:, :, 0, 0].tolist() == [[1, 2, 3]]
+    assert ("next", "stack") not in batch.keys(True)
+    assert not set(out_keys) & set(stack.inv(batch).keys(True))
+    with pytest.raises(ValueError, match="name the same entries at the root"):
+        ts.windowed(CatFrames(3, dim=-3, in_keys=[("next", "pixels")]))
+
+
+def test_windowed_refuses_slices_whose_last_steps_are_marked_as_done():
+    rb = buffer(
+        episodes(9, pixels=True),
+        sampler=ts.SliceSampler(slice_len=3),
+        transform=ts.windowed(CatFrames(3, dim=-3, in_keys=["pixels"])),
+    )
+    with pytest.raises(ValueError, match=r"FrameStack\.like"):
+        rb.sample(6)

@@ -182,7 +182,7 @@ class Stacks:
         if self.frames.padding == "same" or valid is None or valid.all():
             return frames
         absent = upload(~valid.reshape(valid.shape + (1,) * (frames.ndim - 2)), frames.device)
-        return frames.masked_fill(absent, self.frames.padding_value)
+        return torch.where(absent, frames.new_full((), self.frames.padding_value), frames)
 
     def _join(self, frames: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
         """Concatenate ``[n, N, ...]`` frames along ``dim``, and give the batch this shape."""
