@@ -55,6 +55,7 @@ class Oracle:
         self.slots, self.names, self.lanes = {}, {}, {}
         self.waiting = []  # (name, episode): unfinished, though another has the name now
         self.arrivals = []  # (name, data) of each record that was appended
+        self.repeated = False  # whether the stored observations have ever repeated much
         self.head = self.rollouts = self.size = 0
 
     def empty(self, counted):
@@ -163,6 +164,11 @@ class Oracle:
                 episode.tail = data.get("next_frame")
         self._forget()
         self._split()
+        self.repeated |= self._observations_repeat()
+
+    def _observations_repeat(self):
+        frames = [record.data.get("next_frame") for record in self.slots.values()]
+        return len(set(frames)) < 0.8 * len(frames)
 
     def _label(self, data, source, lane, follows_an_end):
         name = source, data.get("id", lane)
@@ -192,8 +198,9 @@ class Oracle:
         waiting = [e for n, e in self.waiting if n == name and not e.finished and chains_from(e)]
         if waiting and not (claimed and chains_from(old)):
             # Without ids, waiting episodes are searched only while observations seldom repeat.
-            frames = [record.data["next_frame"] for record in self.slots.values()]
-            if len(waiting) > 1 or ("id" not in data and len(set(frames)) < 0.8 * len(frames)):
+            # Once they have repeated, the rules leave open when the buffer sees that they stopped.
+            repeat = self.repeated or self._observations_repeat()
+            if len(waiting) > 1 or ("id" not in data and repeat):
                 raise Ambiguous
             episode, fresh = waiting[-1], False
             self.waiting.remove((name, episode))

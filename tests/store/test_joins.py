@@ -779,3 +779,14 @@ def test_a_stored_record_that_lacks_its_next_frame_is_refused_with_the_fix():
     rb = buffer(episodes(3, pixels=True), frames=ts.FrameStack(2, store_next=False))
     with pytest.raises(KeyError, match="store_next=False.*set_at_"):
         rb[1] = rb[1].clone()
+
+
+def test_values_that_have_stopped_repeating_are_judged_again_before_a_write_is_refused():
+    rb = ts.ReplayBuffer(storage=rl.LazyTensorStorage(12), traj_key=None)
+    for _ in range(5):
+        rb.extend(as_id_0(4, 0, finished=True, counted=True))
+    one, other = as_id_0(3, 2, counted=True), as_id_0(4, 3, counted=True)
+    rb.extend(as_id_0(12, 1, finished=True, counted=True))
+    rb.extend(torch.cat([one[:2], other]))
+    rb.extend(one[2:])  # By its number alone, it would be a second step 2 of the other episode.
+    assert runs(rb) == ["b7 b8 b9 b10 b11", "c0 c1 c2", "d0 d1 d2 d3"]

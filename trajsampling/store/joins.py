@@ -82,9 +82,15 @@ def label(
     believed, writes = counters.item(CHAINING), counters.item(CHECKED)
     if not (unless_chained or due(believed, writes, len(keys))):
         prints = read(chaining.compared(records, keys), 0)
-        labels = index.label(raw, reuse, prints)
-        if not labels.surprising or (counters.item(DISORDER) and writes % _WHILE_DISORDERED):
-            return Checked(labels, raw, prints)
+        try:
+            labels = index.label(raw, reuse, prints)
+        except ValueError:
+            # If the values no longer repeat, the write may go on from an older trajectory.
+            if not believed or counters.item(DISTINCT):
+                raise
+        else:
+            if not labels.surprising or (counters.item(DISORDER) and writes % _WHILE_DISORDERED):
+                return Checked(labels, raw, prints)
 
     # Otherwise judge first.
     earlier = _newest(records, min(max(3 * len(raw.slot), _FEWEST), _MOST))
