@@ -20,7 +20,7 @@ from tensordict import NestedKey, TensorDictBase
 
 from .audit import indexed
 from .index.arrays import Array
-from .store.keys import TRAJ_KEY
+from .store.keys import DONE_KEY, TRAJ_KEY
 from .store.values import integers
 from .toy import _name
 
@@ -98,18 +98,25 @@ def _strip(
     return ax
 
 
-def storage(rb: Any, *, ax: Axes | None = None, **keys: Any) -> Axes:
+def storage(
+    rb: Any,
+    *,
+    ax: Axes | None = None,
+    traj_key: NestedKey | None = TRAJ_KEY,
+    step_key: Any = ...,
+    done_key: NestedKey | None = DONE_KEY,
+) -> Axes:
     """A buffer's records in slot order; ours or TorchRL's. A 2-D storage has a row per environment.
 
-    Without ``ax``, a 1-D storage of up to 640 slots is drawn in lines of 20. For a stock buffer,
-    ``keys`` may be ``traj_key``, ``step_key`` and ``done_key``, as for :func:`~trajsampling.audit`.
+    Without ``ax``, a 1-D storage of up to 640 slots is drawn in lines of 20. The three keys say
+    where a stock buffer has its labels, as for :func:`~trajsampling.audit`.
 
     >>> rb = ts.ReplayBuffer(storage=LazyTensorStorage(4))
     >>> _ = rb.extend(ts.toy.episodes(2, 1))
     >>> [text.get_text() for text in ts.plot.storage(rb).texts]
     ['a0', 'a1', 'b0']
     """
-    records = indexed(rb, **keys)
+    records = indexed(rb, traj_key, step_key, done_key)
     index, width = records.index, records.columns.width
     size = index.capacity if index.capacity <= 2 * len(index) else len(index)
     labels = index.state.labels[:size].reshape(-1, width).T
