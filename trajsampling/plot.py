@@ -115,6 +115,15 @@ def storage(
     >>> _ = rb.extend(ts.toy.episodes(2, 1))
     >>> [text.get_text() for text in ts.plot.storage(rb).texts]
     ['a0', 'a1', 'b0']
+
+    This stock buffer has its ids under ``"episode"``, and is drawn from them and its done flags:
+
+    >>> from torchrl.data import ReplayBuffer, TensorStorage
+    >>> data = ts.toy.episodes(1, 2).rename_key_(("collector", "traj_ids"), "episode")
+    >>> stock = ReplayBuffer(storage=TensorStorage(data))
+    >>> ax = ts.plot.storage(stock, traj_key="episode", step_key=None, done_key=("next", "done"))
+    >>> [text.get_text() for text in ax.texts]
+    ['a0', 'b0', 'b1']
     """
     records = indexed(rb, traj_key, step_key, done_key)
     index, width = records.index, records.columns.width
