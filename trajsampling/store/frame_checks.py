@@ -6,6 +6,7 @@ from tensordict import NestedKey
 from .entries import path
 
 _SIDE = 16  # Anything with a shorter side may be a table and no picture.
+_FEW = 16  # So many records are enough for a check.
 
 
 def check_frames(
@@ -52,7 +53,7 @@ def check_shift(
     """
     if N == 1 or following is None or following.shape != stacks.shape:
         return True
-    changed = (stacks != following).reshape(len(stacks), -1).any(1).nonzero()[:16, 0]
+    changed = _first_that_change(stacks, following)
     stacks, following = stacks[changed], following[changed]
     found = [
         (count, other)
@@ -106,11 +107,15 @@ def _shifts(stacks: torch.Tensor, following: torch.Tensor, dim: int, count: int)
 
 def telling_rows(frames: torch.Tensor, following: torch.Tensor | None) -> torch.Tensor:
     """The records that are worth checking: the first few, and the first few that change."""
-    rows = torch.arange(len(frames), device=frames.device)
+    rows = torch.arange(len(frames), device=frames.device)[:_FEW]
     if following is None or following.shape != frames.shape:
-        return rows[:16]
-    changed = (frames != following).reshape(len(frames), -1).any(1)
-    return torch.cat([rows[:16], rows[changed][:16]])
+        return rows
+    return torch.cat([rows, _first_that_change(frames, following)])
+
+
+def _first_that_change(frames: torch.Tensor, following: torch.Tensor) -> torch.Tensor:
+    """The first few records whose next frame differs from their own."""
+    return (frames != following).reshape(len(frames), -1).any(1).nonzero()[:_FEW, 0]
 
 
 def _is_a_side_of_a_picture(key: NestedKey, frames: torch.Tensor, dim: int) -> bool:
