@@ -205,15 +205,16 @@ def test_offsets_that_are_edited_in_place_hold_at_once_with_prefetch():
     assert rb.sample()["action"].shape[:2] == (2, 3)
 
 
+class WrapsAUnit(ts.WindowUnit):
+    def __init__(self, inner):
+        self.inner = inner
+
+    def eligible(self, steps):
+        return self.inner.eligible(steps)
+
+
 def test_a_unit_follows_assignments_to_a_unit_that_it_wraps():
-    class Wrapper(ts.WindowUnit):
-        def __init__(self, inner):
-            self.inner = inner
-
-        def eligible(self, steps):
-            return self.inner.eligible(steps)
-
-    rb = buffer(DATA, sample_unit=Wrapper(sequence(2, stride=6)))
+    rb = buffer(DATA, sample_unit=WrapsAUnit(sequence(2, stride=6)))
     assert rb.eligible_anchors().tolist() == [0, 6]
     rb.sample_unit.inner.stride = 4
     assert rb.eligible_anchors().tolist() == [0, 4, 8]
@@ -256,23 +257,7 @@ def test_a_mix_follows_the_frames_of_a_member_that_has_no_rows():
     assert mix.sample()["pixels"].shape[:2] == (2, 3)
 
 
-class KeepsAUnit(ts.AnchorSampler):
-    def __init__(self, unit):
-        self.unit = unit
-
-    def own_unit(self, batch_size):
-        return self.unit, batch_size
-
-
-class WrapsAUnit(ts.WindowUnit):
-    def __init__(self, inner):
-        self.inner = inner
-
-    def eligible(self, steps):
-        return self.inner.eligible(steps)
-
-
-@pytest.mark.parametrize("option, holder", [("sampler", KeepsAUnit), ("sample_unit", WrapsAUnit)])
+@pytest.mark.parametrize("option, holder", [("sampler", WithOwnUnit), ("sample_unit", WrapsAUnit)])
 def test_an_assignment_to_a_unit_inside_another_part_drops_prefetched_batches(option, holder):
     inner = sequence(2)
     rb = buffer(DATA, prefetch=2, batch_size=40, **{option: holder(inner)})
